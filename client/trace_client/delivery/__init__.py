@@ -1,0 +1,1 @@
+"""Gets what was recorded to the collector: batches, retries and the disk spool."""

@@ -1,0 +1,190 @@
+"""HTTP to the collector, with every failure turned into a sentence that names its cause."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import email.utils
+import ipaddress
+import json
+import ssl
+import time
+import urllib.request
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from trace_client.messages import describe
+from trace_client.settings import Settings, printable
+from trace_client.values import text
+from trace_client.version import VERSION
+
+_TIMEOUTS = {"connect": 5.0, "read": 15.0, "write": 15.0, "pool": 5.0}
+_MAX_REPLY_BYTES = 2**20
+_MAX_RETRY_AFTER_SECONDS = 300.0
+_TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
+# The collector's own word that a batch can never be stored. A bare 4xx may come from any proxy.
+_FINAL_CODES = ("invalid_input", "too_large")
+
+
+class DeliveryError(Exception):
+    """`kind` is "outage", "setup" (for the user to fix) or "refused" (this batch, for good)."""
+
+    def __init__(self, kind: str, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: httpx.Headers
+    fields: dict[str, Any]  # Empty unless the body is a JSON object.
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.url = printable(settings.url or "")
+        self.proxy: str | None = None
+        self._transport: httpx.HTTPTransport | None = None
+        self._headers: dict[str, str] = {}
+        # Tried now so that httpx does its imports on the caller's thread, where a fork cannot
+        # interrupt them. A failure is reported by the first request.
+        with contextlib.suppress(DeliveryError):
+            self._connect()
+
+    def send_batch(self, run_id: str, seq: int, body: bytes) -> None:
+        reply = self.request("POST", f"/runs/{run_id}/batches", body)
+        if reply.status != 200 or reply.fields.get("seq") != seq:
+            raise self.explain(reply)
+
+    def request(self, method: str, path: str, body: bytes = b"") -> Reply:
+        transport = self._transport or self._connect()
+        try:
+            # The transport is called directly, because `httpx.Client` logs every request.
+            response = transport.handle_request(
+                httpx.Request(
+                    method,
+                    self.url + path,
+                    headers=self._headers,
+                    content=body,
+                    extensions={"timeout": _TIMEOUTS},
+                )
+            )
+            with contextlib.closing(response):
+                return Reply(response.status_code, response.headers, _read_fields(response))
+        except Exception as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                advice = "for a private authority, set TRACE_CA_FILE"
+                message = f"the certificate of {self.url} is not trusted ({error}); {advice}"
+                raise DeliveryError("setup", message) from error
+            message = f"cannot reach {self._route} ({describe(error)})"
+            raise DeliveryError("outage", message) from error
+
+    def explain(self, reply: Reply) -> DeliveryError:
+        """Say why `reply` is not the answer that was wanted."""
+        detail = reply.fields.get("detail")
+        answer = f"{self._route} answered {reply.status}"
+        answer += f" ({text(detail, 300)})" if detail else ""
+        if reply.status in (400, 413) and reply.fields.get("code") in _FINAL_CODES:
+            return DeliveryError("refused", answer)
+        if reply.status in _TEMPORARY_STATUSES:
+            return DeliveryError("outage", answer, _retry_after(reply.headers.get("retry-after")))
+        if reply.status == 401:
+            return DeliveryError("setup", f"{answer}; check the token in TRACE_COLLECTOR_TOKEN")
+        if location := reply.headers.get("location"):
+            answer += f", a redirect to {text(location, 200)}"
+        if "code" not in reply.fields:
+            answer += ", which is not a collector's answer; check TRACE_COLLECTOR_URL"
+        return DeliveryError("setup", answer)
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    @property
+    def _route(self) -> str:
+        return f"{self.url} through the proxy {printable(self.proxy)}" if self.proxy else self.url
+
+    def _connect(self) -> httpx.HTTPTransport:
+        try:
+            url = httpx.URL(self._settings.url or "")
+            if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
+                raise ValueError("TRACE_COLLECTOR_URL should look like http://host:8470")
+            self.proxy = _proxy_for(url)
+            self._headers = _headers(url, self._settings.token)
+            self._transport = httpx.HTTPTransport(
+                # Loading certificates takes tens of milliseconds, and plain HTTP needs none.
+                verify=_trusted(self._settings.ca_file) if url.scheme == "https" else False,
+                proxy=httpx.Proxy(self.proxy) if self.proxy else None,
+            )
+        except Exception as error:
+            raise DeliveryError("setup", f"cannot use {self._route} ({describe(error)})") from error
+        return self._transport
+
+
+def _headers(url: httpx.URL, token: str | None) -> dict[str, str]:
+    headers = {"user-agent": f"trace-client/{VERSION}", "content-type": "application/octet-stream"}
+    if token:
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("the token has characters that an HTTP header cannot carry")
+        headers["authorization"] = f"Bearer {token}"
+    elif url.username:
+        credentials = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        headers["authorization"] = f"Basic {credentials}"
+    return headers
+
+
+def _trusted(ca_file: str | None) -> ssl.SSLContext:
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
+    if ca_file:
+        try:
+            context.load_verify_locations(ca_file)
+        except OSError as error:
+            raise ValueError(f"TRACE_CA_FILE={ca_file} cannot be read: {error}") from error
+    return context
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    """Follow the proxy variables, except for this host, and understand networks in `no_proxy`."""
+    proxies = urllib.request.getproxies_environment()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or url.host == "localhost" or url.host.endswith(".localhost"):
+        return None
+    if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
+        return None
+    for entry in ("127.0.0.0/8", "0.0.0.0", "::1", *proxies.get("no", "").split(",")):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _read_fields(response: httpx.Response) -> dict[str, Any]:
+    body, deadline = bytearray(), time.monotonic() + _TIMEOUTS["read"]
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > _MAX_REPLY_BYTES or time.monotonic() > deadline:
+            return {}
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _retry_after(header: str | None) -> float:
+    if header is None:
+        return 0.0
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0.0
+    return min(seconds, _MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0

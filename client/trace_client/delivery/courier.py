@@ -1,0 +1,212 @@
+"""Delivers one recorder's events, and decides when: each second, on request and at the end.
+
+Packing and sending have a thread each, so that a collector that does not answer cannot keep
+events from reaching the spool. Callers only post requests and watch for the result, with a
+deadline and without taking a lock, so they may be signal handlers.
+"""
+
+import contextlib
+import queue
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trace_client.compiling import hide_from_compiler
+from trace_client.delivery.connection import Connection
+from trace_client.delivery.description import Description
+from trace_client.delivery.outbox import Outbox
+from trace_client.delivery.packer import BATCH_EVENTS, Packer
+from trace_client.delivery.sender import Sender
+from trace_client.delivery.spool import Spool
+from trace_client.identity import Identity
+from trace_client.messages import describe, say, warn_once
+from trace_client.recorder import Recorder
+from trace_client.settings import Settings
+
+_TICK_SECONDS = 0.25
+_TICK_SECONDS_WHILE_UNPLACED = 0.02
+_BATCH_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 5.0
+_UNACKNOWLEDGED_NS = 500_000_000  # After this a batch is written to the spool.
+_EXIT_SEND_SECONDS = 3.0
+_SIGTERM_SEND_SECONDS = 1.0
+_SPOOL_SECONDS = 1.5
+
+
+@dataclass
+class _Request:
+    action: Callable[[], None]
+    done: bool = False
+
+
+class Courier:
+    def __init__(self, recorder: Recorder, settings: Settings, identity: Identity) -> None:
+        self.recorder = recorder
+        self.identity = identity
+        description = Description(settings, identity)
+        spool = Spool(settings.spool_dir, description.stream_id, settings.spool_bytes)
+        self._connection = Connection(settings)
+        self._outbox = Outbox(spool, recorder.losses)
+        self._sender = Sender(self._connection, self._outbox, identity, recorder.losses)
+        self._packer = Packer(recorder, description, self._background_ns)
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._state = "running"
+        self._last_cut = time.monotonic() - _BATCH_SECONDS / 2
+        self._announced = self._hurry = self._stopped = self._knows_torch = False
+        threading.Thread(target=self._run, name="trace-packer", daemon=True).start()
+
+    def link(self, run_id: str) -> str:
+        return f"{self._connection.url}/runs/{run_id}/open"
+
+    def send_soon(self) -> None:
+        self._hurry = True
+
+    def look_for_group(self) -> None:
+        if self.identity.look_for_group():
+            self._sender.nudge()
+
+    def wait_for_run_id(self) -> str | None:
+        self.look_for_group()
+        if self.identity.saw_group:
+            _wait(lambda: self.identity.run_id is not None, _deadline(_EXIT_SEND_SECONDS))
+        return self.identity.run_id
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = _deadline(timeout)
+        complete = self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=True)
+        missing = self.recorder.losses.count or self.recorder.pending_counters
+        return complete and not missing and not self._outbox.spool.lost_files
+
+    def report_termination(self) -> None:
+        self._state = "terminated"
+        self._deliver_or_spool(_SIGTERM_SEND_SECONDS)
+
+    def close(self, state: str) -> None:
+        self._state = state
+        self._deliver_or_spool(_EXIT_SEND_SECONDS)
+        self._stopped = True
+        self._sender.stop()
+
+    def _deliver_or_spool(self, send_seconds: float) -> None:
+        deadline = _deadline(send_seconds)
+        if self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=False):
+            self._ask(self._announce, _deadline(_TICK_SECONDS))
+            return
+        self._sender.warn_of_failure()
+        self._ask(self._spool_everything, _deadline(_SPOOL_SECONDS))
+        spool, lost = self._outbox.spool, self.recorder.losses.count
+        if spool.first_seq is not None:
+            command = f"tracectl sync {shlex.quote(str(spool.directory))}"
+            say(
+                f"{spool.event_count:,} unsent events are in the spool; upload them with: {command}"
+            )
+        if lost:
+            say(f"{lost:,} events could be neither sent nor spooled")
+
+    def _cut_now(self, deadline: float) -> bool:
+        self.identity.stop_waiting()
+        self.recorder.read_pending_counters((time.monotonic() + deadline) / 2)
+        done = self._ask(self._cut, deadline)
+        self._sender.nudge(retry_now=True)
+        return done
+
+    def _wait_for_delivery(self, deadline: float, *, patient: bool) -> bool:
+        seq, sender = self._packer.next_seq, self._sender
+
+        def delivered() -> bool:
+            return not self._outbox.holds_any_before(seq)
+
+        def hopeless() -> bool:
+            # Some failure must be recent, as the collector may have returned during a back-off.
+            failure = sender.failure
+            if patient or failure is None or failure is earlier_failure:
+                return False
+            failing_for = time.monotonic() - sender.failing_since
+            return failure.kind == "setup" or failing_for > _EXIT_SEND_SECONDS
+
+        earlier_failure = sender.failure
+        _wait(lambda: delivered() or hopeless(), deadline)
+        return delivered()
+
+    def _ask(self, action: Callable[[], None], deadline: float) -> bool:
+        request = _Request(action)
+        self._requests.put(request)
+        return _wait(lambda: request.done, deadline)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            placed = self.identity.run_id is not None
+            request = None
+            with contextlib.suppress(queue.Empty):
+                pause = _TICK_SECONDS if placed else _TICK_SECONDS_WHILE_UNPLACED
+                request = self._requests.get(timeout=pause)
+            try:
+                request.action() if request else self._tick()
+            except Exception as error:
+                warn_once("packer", f"packing failed unexpectedly ({describe(error)})")
+            if request:
+                request.done = True
+
+    def _tick(self) -> None:
+        self.look_for_group()
+        while self._packer.waiting_events >= BATCH_EVENTS and self._requests.empty():
+            self._cut()
+            self._spill_unacknowledged()
+        idle_for = time.monotonic() - self._last_cut
+        busy = self._packer.waiting_events or self.recorder.open_spans()
+        due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
+        if self._hurry or idle_for > due_after - _TICK_SECONDS / 2:
+            self._cut()
+        self._spill_unacknowledged()
+
+    def _cut(self) -> None:
+        self._hurry, self._last_cut = False, time.monotonic()
+        if not (self._packer.next_seq or self._packer.waiting_events or self.recorder.open_spans()):
+            return  # A process that has recorded nothing is no part of any run.
+        if not self._knows_torch:
+            self._knows_torch = hide_from_compiler()
+        is_last = self._state != "running"
+        for batch in self._packer.cut(self._state):
+            self._outbox.put(batch, self.identity.run_id)
+            self._sender.nudge()
+        if is_last and self.recorder.losses.count:  # The batch with the final count must not drop.
+            for batch in self._packer.cut(self._state):
+                self._outbox.put(batch, self.identity.run_id, must_keep=True)
+        self._announce()
+
+    def _spill_unacknowledged(self) -> None:
+        if (run_id := self.identity.run_id) is not None:
+            self._outbox.spill(run_id, time.perf_counter_ns() - _UNACKNOWLEDGED_NS)
+
+    def _spool_everything(self) -> None:
+        run_id = self.identity.lineage.run_id
+        self._outbox.spill(run_id, time.perf_counter_ns())
+        if self._outbox.abandon_memory():
+            for batch in self._packer.cut(self._state):
+                self._outbox.put(batch, run_id, must_keep=True)
+            self._outbox.spill(run_id, time.perf_counter_ns(), past_limit=True)
+
+    def _announce(self) -> None:
+        run_id = self.identity.run_id
+        if self._announced or run_id is None or not self._packer.next_seq:
+            return
+        if self.identity.announces_run:
+            self._announced = True
+            say(f"run {run_id}: {self.link(run_id)}")
+
+    def _background_ns(self) -> int:
+        return time.thread_time_ns() + self._sender.cpu_ns  # Called on the packer's thread.
+
+
+def _deadline(seconds: float | None) -> float:
+    return float("inf") if seconds is None else time.monotonic() + seconds
+
+
+def _wait(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)
+    return True

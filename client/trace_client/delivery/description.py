@@ -1,0 +1,70 @@
+"""What a stream says about itself: host, command and versions."""
+
+import itertools
+import os
+import platform
+import re
+import secrets
+import socket
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from trace_client.identity import Identity
+from trace_client.launchers import Placement
+from trace_client.settings import Settings
+from trace_client.values import text
+from trace_client.version import VERSION
+
+_MAX_TAGS = 64
+_MAX_COMMAND_WORDS = 256
+_SECRET_OPTION = re.compile(r"(?:^|[-_.])(?:token|password|secret|(?:api|access)[-_]?key)$", re.I)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
+_LIBRARIES = ("torch", "transformers", "lightning", "deepspeed", "accelerate", "ray")
+
+
+class Description:
+    def __init__(self, settings: Settings, identity: Identity) -> None:
+        self.stream_id = secrets.token_hex(8)
+        self._identity = identity
+        tags = itertools.islice(settings.tags.items(), _MAX_TAGS)
+        self._fixed = {
+            "id": self.stream_id,
+            "role": settings.role,
+            "restart_count": identity.restart_count,
+            "host": text(socket.gethostname()),
+            "pid": os.getpid(),
+            "command": redacted(sys.orig_argv[:_MAX_COMMAND_WORDS]),
+            "run_name": settings.name and text(settings.name),
+            "run_tags": {text(key): text(value) for key, value in tags},
+        }
+
+    def current(self) -> dict[str, Any]:
+        placement = asdict(self._identity.placement or Placement(rank=0))
+        changing = {"helper": self._identity.is_helper, "versions": _versions()}
+        return self._fixed | placement | changing
+
+
+def redacted(command: list[str]) -> list[str]:
+    """Hide the values of options such as `--hf-token`, since every reader of a run sees this."""
+    words = []
+    for previous, word in itertools.pairwise(["", *command]):
+        option, equals, _ = word.partition("=")
+        if equals and _SECRET_OPTION.search(option):
+            word = f"{option}=***"
+        elif previous.startswith("-") and "=" not in previous and _SECRET_OPTION.search(previous):
+            word = "***"
+        words.append(_URL_PASSWORD.sub(r"\1***@", text(word)))
+    return words
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "trace_client": VERSION}
+    # `__dict__` is read directly, because lazy modules import things on attribute access.
+    for library in _LIBRARIES:
+        if version := getattr(sys.modules.get(library), "__dict__", {}).get("__version__"):
+            versions[library] = text(version)
+    for toolkit in ("cuda", "hip"):
+        if version := getattr(sys.modules.get("torch.version"), toolkit, None):
+            versions[toolkit] = text(version)
+    return versions

@@ -1,0 +1,108 @@
+"""Cuts what the recorder holds into batches."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trace_client.delivery import wire
+from trace_client.delivery.description import Description
+from trace_client.lanes import RECORD_WIDTH, Site
+from trace_client.recorder import COUNTER_WIDTH, Recorder
+
+# Small enough that packing one holds the interpreter lock for only a few milliseconds.
+BATCH_EVENTS = 10_000
+_MAX_INFLATED_BYTES = 8 * 2**20
+_MAX_OPEN_SPANS = 4096
+_START_FIELD = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    seq: int
+    body: bytes
+    event_count: int
+    first_ns: int
+    cut_ns: int
+
+
+class Packer:
+    def __init__(
+        self, recorder: Recorder, description: Description, background_ns: Callable[[], int]
+    ) -> None:
+        self._recorder = recorder
+        self._description = description
+        self._background_ns = background_ns
+        self._spans_packed = 0
+        self.next_seq = 0
+
+    @property
+    def waiting_events(self) -> int:
+        recorder = self._recorder
+        spans, counters = len(recorder.span_buffer), len(recorder.counter_buffer)
+        return spans // RECORD_WIDTH + counters // COUNTER_WIDTH
+
+    def cut(self, state: str) -> Iterator[Batch]:
+        """Yield all that has been recorded so far, as at least one batch."""
+        rounds = max(1, -(-self.waiting_events // BATCH_EVENTS))
+        for remaining in reversed(range(rounds)):
+            spans = self._recorder.take_spans(BATCH_EVENTS)
+            counters = self._recorder.take_counters(BATCH_EVENTS)
+            self._spans_packed += len(spans) // RECORD_WIDTH
+            yield from self._encode(spans, counters, "running" if remaining else state)
+
+    def _encode(self, spans: list[Any], counters: list[Any], state: str) -> Iterator[Batch]:
+        recorder = self._recorder
+        # Listed after the finished spans were taken, so that no span is in both.
+        open_spans = recorder.open_spans()
+        if state == "finished":  # What follows the last step is no step.
+            open_spans = [entry for entry in open_spans if entry[0] is not recorder.steps.lane]
+        if len(open_spans) > _MAX_OPEN_SPANS:
+            open_spans = sorted(open_spans, key=lambda entry: entry[1])[:_MAX_OPEN_SPANS]
+        now = time.perf_counter_ns()
+        header = self._header(state, now)
+        body, inflated_bytes = wire.encode(header, spans, counters, open_spans)
+        span_count = len(spans) // RECORD_WIDTH
+        if inflated_bytes > _MAX_INFLATED_BYTES and span_count > 1000:
+            half = span_count // 2 * RECORD_WIDTH
+            yield from self._encode(spans[:half], [], "running")
+            yield from self._encode(spans[half:], counters, state)
+            return
+        ends = [spans[_START_FIELD] + spans[_START_FIELD + 1]] if spans else []
+        first = min(itertools.chain(ends, counters[1:2], [now]))
+        self.next_seq += 1
+        yield Batch(header["seq"], body, span_count + len(counters) // COUNTER_WIDTH, first, now)
+
+    def _header(self, state: str, now: int) -> dict[str, Any]:
+        recorder, budget = self._recorder, self._recorder.budget
+        probes_ns = budget.phase_cost_ns + budget.detail_cost_ns
+        return {
+            "stream": self._description.current(),
+            "seq": self.next_seq,
+            "state": state,
+            "epoch_offset_ns": recorder.epoch_offset_ns,
+            "started_ns": recorder.started,
+            "cut_ns": now,
+            "gaps": recorder.losses.gaps(),
+            "overhead": {
+                "training_thread_ns": probes_ns + self._spans_packed * _span_cost_ns(),
+                "background_ns": self._background_ns(),
+                "detail": budget.level,
+                "detail_stride": budget.stride,
+            },
+        }
+
+
+@functools.cache
+def _span_cost_ns() -> int:
+    """Measure what opening and closing a span costs, which is too little to time each call."""
+    recorder, site, rounds = Recorder("steps", 0), Site("", ""), []
+    for _ in range(5):
+        started = time.perf_counter_ns()
+        for _ in range(20):
+            frame = recorder.lane().open(site, time.perf_counter_ns())
+            recorder.lane().close(frame, time.perf_counter_ns())
+        rounds.append((time.perf_counter_ns() - started) // 20)
+    return min(rounds)

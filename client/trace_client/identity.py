@@ -1,0 +1,186 @@
+"""Which run and which rank this process is. Both may only become known after recording began."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import secrets
+import sys
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trace_client import launchers, process_group
+from trace_client.launchers import Placement
+from trace_client.messages import describe, warn_once
+from trace_client.settings import Settings, valid_run_id
+
+# How long ranks that have no id from their launcher wait for a process group to agree through.
+_GROUP_WAIT_SECONDS = 30.0
+
+
+@dataclass
+class Lineage:
+    """What a traced process hands down to the processes that it forks or spawns."""
+
+    pid: int
+    settings: Settings
+    run_id: str
+    placement: Placement | None
+    placement_in_environment: Placement | None
+
+
+class Identity:
+    def __init__(self, settings: Settings, ordinal: int, parent: Lineage | None) -> None:
+        """`ordinal` counts the process's `run` blocks from 1; it is 0 outside them."""
+        self._parent = parent
+        self._key = f"trace_client/run/{ordinal}"
+        self._is_child = parent is not None or _is_multiprocessing_child()
+        self._store: Any = None
+        self._store_lock = threading.Lock()
+        self._group_placement: Placement | None = None
+        self._env_placement = launchers.placement(os.environ)
+        self.restart_count = launchers.restart_count(os.environ)
+        self.saw_group = False
+
+        given = settings.run_id or self._inherited_id(ordinal) or self._launcher_id(ordinal)
+        self._may_change = not settings.run_id and not self._launcher_id(ordinal)
+        self._run_id = given or self._proposal(ordinal)
+        self._undecided_until = 0.0
+        if given is None and self._expects_group(ordinal):
+            self._undecided_until = time.monotonic() + _GROUP_WAIT_SECONDS
+        self.lineage = Lineage(os.getpid(), settings, self._run_id, None, self._env_placement)
+        self.look_for_group()
+
+    @property
+    def run_id(self) -> str | None:
+        """The run, or None while the ranks have yet to agree on it."""
+        return None if time.monotonic() < self._undecided_until else self._run_id
+
+    @property
+    def placement(self) -> Placement | None:
+        return self._own_placement() or (self._parent.placement if self._parent else None)
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether this process only works for a rank, as a data loader's worker does."""
+        data = sys.modules.get("torch.utils.data")
+        with contextlib.suppress(AttributeError):
+            if data is not None and data.get_worker_info() is not None:
+                return True
+        return self._parent is not None and self._own_placement() is None
+
+    @property
+    def announces_run(self) -> bool:
+        if self._parent is not None and self._parent.run_id == self._run_id:
+            return False
+        placement = self.placement
+        return not self.is_helper and (placement.rank == 0 if placement else not self._is_child)
+
+    def look_for_group(self) -> bool:
+        """Take the rank and the store from a new process group. This never waits."""
+        if self.saw_group or not _has_own_group():
+            return False
+        with contextlib.suppress(Exception):  # The group may be half built or half destroyed.
+            self._group_placement = placement = process_group.placement()
+            if placement and self._may_change and placement.world_size != 1:
+                self._store = process_group.store()
+                self._undecided_until = time.monotonic() + _GROUP_WAIT_SECONDS
+            else:
+                self._undecided_until = 0.0
+            self.lineage.placement = self.placement
+            self.saw_group = True
+        return self.saw_group
+
+    def agree(self) -> None:
+        """Settle on the id that the first rank put into the store. This waits for the network."""
+        with self._store_lock:
+            if self._store is None:
+                return
+            try:
+                agreed = self._store.compare_set(self._key, "", self._run_id)
+                self.lineage.run_id = self._run_id = valid_run_id(agreed.decode())
+            except Exception as error:
+                warn_once(
+                    "agreement",
+                    f"the ranks could not agree on a run; set TRACE_RUN_ID ({describe(error)})",
+                )
+            # Holding on to the store would keep its server alive after the group is destroyed.
+            self._store, self._undecided_until = None, 0.0
+
+    def stop_waiting(self) -> None:
+        """Use this process's own id, unless agreement is already under way."""
+        self.look_for_group()
+        if self._store is None:
+            self._undecided_until = 0.0
+
+    def _own_placement(self) -> Placement | None:
+        env = self._env_placement
+        if self._parent is not None and env == self._parent.placement_in_environment:
+            env = None
+        if self._group_placement is None:
+            return env
+        if env is not None and self._group_placement.world_size == 1:
+            return env  # A group of one says nothing about the job around it.
+        return replace(self._group_placement, local_rank=env.local_rank if env else None)
+
+    def _inherited_id(self, ordinal: int) -> str | None:
+        return self._parent.run_id if self._parent and not ordinal else None
+
+    def _launcher_id(self, ordinal: int) -> str | None:
+        job = launchers.job_id(os.environ)
+        if ordinal and self._is_child:
+            return None  # Each child of a sweep opens a run of its own.
+        return f"{job}.{ordinal}" if job and ordinal else job
+
+    def _proposal(self, ordinal: int) -> str:
+        if agent := launchers.agent_id(os.environ):
+            return f"{agent}.{ordinal}" if ordinal else agent
+        if ordinal:
+            return f"run-{secrets.token_hex(5)}"
+        # A program and all its `multiprocessing` children share this random key.
+        return f"run-{launchers.digest(bytes(multiprocessing.current_process().authkey))}"
+
+    def _expects_group(self, ordinal: int) -> bool:
+        if self._env_placement is not None:
+            return (self._env_placement.world_size or 1) > 1 and not self.is_helper
+        return bool(ordinal) and self._is_child and "MASTER_ADDR" in os.environ
+
+
+_group_before_fork: Any = None
+
+
+def note_fork() -> None:
+    """In a forked child, remember that the process group is the parent's."""
+    global _group_before_fork
+    _group_before_fork = process_group.default_group()
+
+
+def _is_multiprocessing_child() -> bool:
+    importing_main = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return importing_main or multiprocessing.parent_process() is not None
+
+
+def _has_own_group() -> bool:
+    group = process_group.default_group()
+    return group is not None and group is not _group_before_fork
+
+
+def current_rank() -> int:
+    """Return the rank as far as it is known now."""
+    placement = process_group.placement() or launchers.placement(os.environ)
+    return placement.rank if placement else 0
+
+
+def hand_down(lineage: Lineage | None) -> None:
+    # `multiprocessing` copies this dictionary to children under every start method. Changing the
+    # environment instead would not be safe while other threads read it.
+    config = getattr(multiprocessing.current_process(), "_config", {})
+    config["trace_client"] = lineage
+
+
+def inherited() -> Lineage | None:
+    lineage = getattr(multiprocessing.current_process(), "_config", {}).get("trace_client")
+    return lineage if lineage is not None and lineage.pid != os.getpid() else None

@@ -1,0 +1,1 @@
+"""Instruments PyTorch. Each probe can be installed and removed, and leaves nothing behind."""

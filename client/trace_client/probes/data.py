@@ -1,0 +1,43 @@
+"""The time that a loop waits for its `DataLoader`."""
+
+from time import perf_counter_ns
+from typing import Any
+
+from trace_client import session
+from trace_client.probes import phases
+from trace_client.probes.patching import Function, Patch
+from trace_client.probes.torch_internals import LOADER_NEXT, is_compiling
+
+_enabled = False
+
+
+def enable(enabled: bool) -> None:
+    global _enabled
+    _enabled = enabled
+    _patch.set(enabled)
+
+
+def _wrap(fetch: Function) -> Function:
+    def traced_fetch(iterator: Any) -> Any:
+        if is_compiling() or not _enabled or (recorder := session.recorder) is None:
+            return fetch(iterator)
+        start, lane, failure = perf_counter_ns(), recorder.lane(), None
+        was_in_progress = recorder.steps.in_progress
+        recorder.steps.note_work(start)
+        frame = lane.open(phases.DATA, start)
+        try:
+            return fetch(iterator)
+        except BaseException as error:
+            failure = type(error)
+            raise
+        finally:
+            if failure is StopIteration:  # Not a wait for data: this call shuts the workers down.
+                lane.discard(frame)
+                recorder.steps.in_progress = was_in_progress
+            else:
+                lane.close(frame, perf_counter_ns(), error=failure)
+
+    return traced_fetch
+
+
+_patch = Patch(*LOADER_NEXT, _wrap)

@@ -1,0 +1,62 @@
+"""Reversible replacement of one attribute of a class, module or object."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+_ABSENT = object()
+
+
+def reference(target: Any, on_death: Any = None) -> Any:
+    """Return a weak reference, or a strong one to an object that allows no other."""
+    try:
+        return weakref.ref(target, on_death)
+    except TypeError:
+        return lambda: target
+
+
+class Patch:
+    """Wraps `owner.name`. The wrapper must do no harm when its probe is off, since another
+    library may have taken a reference to it, or wrapped it in turn."""
+
+    def __init__(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+        self._owner = owner
+        self._name = name
+        self._wrap = wrap
+        self._original: Any = None
+        self._wrapper: Function | None = None
+        self._applied = False
+
+    def apply(self) -> None:
+        if self._applied:
+            return
+        own = vars(self._owner).get(self._name, _ABSENT)
+        if self._wrapper is None or own is not self._original:
+            self._original = own
+            inner = self._inherited() if own is _ABSENT else own
+            self._wrapper = functools.wraps(getattr(self._owner, self._name))(self._wrap(inner))
+        setattr(self._owner, self._name, self._wrapper)
+        self._applied = True
+
+    def remove(self) -> None:
+        if not self._applied or vars(self._owner).get(self._name) is not self._wrapper:
+            return  # Taking out a wrapper that someone has wrapped would undo their patch too.
+        if self._original is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
+        self._applied = False
+
+    def set(self, applied: bool) -> None:
+        self.apply() if applied else self.remove()
+
+    def _inherited(self) -> Function:
+        owner, name = self._owner, self._name
+
+        def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # Looked up on each call, because the base class may be patched later.
+            return getattr(super(owner, instance), name)(*args, **kwargs)
+
+        return inherited

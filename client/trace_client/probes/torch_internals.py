@@ -1,0 +1,69 @@
+"""Every private part of torch that the client relies on. Callers handle a missing one."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+MODULE_CALL = "_call_impl"
+COMPILED_MODULE_CALL = "_compiled_call_impl"
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+LOADER_NEXT = (getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None), "__next__")
+
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", lambda: False
+)
+# The number that this thread's next autograd node will get.
+next_sequence_number: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
+_graph_task_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+# Autograd gives this number to the nodes that accumulate a parameter's gradient.
+ACCUMULATOR = 2**64 - 1
+
+
+def can_attribute_backward() -> bool:
+    return next_sequence_number is not int and hasattr(torch.autograd.graph.Node, "_sequence_nr")
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def autograd_is_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Checkpointing raises this on purpose, once it has recomputed all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def compiled_original(module: Any) -> torch.nn.Module | None:
+    """Return the module that `torch.compile` wrapped in `module`, if it did."""
+    original: torch.nn.Module | None = module._modules.get("_orig_mod")
+    return original
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def out_of_tree_backend() -> str:
+    return str(getattr(torch._C, "_get_privateuse1_backend_name", str)())
+
+
+def skip_when_compiling(code: types.CodeType) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(
+            code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        )
+    else:
+        frames.skip_code(code)

@@ -1,0 +1,168 @@
+"""Everything that one process has recorded for one run and the packer has not yet taken."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import weakref
+from asyncio import Task, _get_running_loop, current_task
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from trace_client.detail import DetailBudget
+from trace_client.lanes import RECORD_WIDTH, SITE, Frame, Lane, Site
+from trace_client.losses import Losses
+from trace_client.steps import Steps
+from trace_client.values import text
+
+# Name, time, step, value.
+COUNTER_WIDTH = 4
+_MAX_BUFFERED_SPANS = 500_000
+_MAX_BUFFERED_COUNTERS = 500_000
+_SIDE_LANES_SEARCHED = 256
+
+
+class PendingCounter(NamedTuple):
+    """A counter whose value is still on its way from a device."""
+
+    name: str
+    time_ns: int
+    step: int
+    has_arrived: Callable[[], bool]
+    read: Callable[[], float]
+
+
+class _ThreadToken:
+    """Lives as long as its thread, so that the thread's lane can be retired with it."""
+
+
+class Recorder:
+    def __init__(self, detail: str, started: int, keep: bool = True) -> None:
+        self.span_capacity = _MAX_BUFFERED_SPANS * RECORD_WIDTH if keep else 0
+        self._counter_capacity = _MAX_BUFFERED_COUNTERS * COUNTER_WIDTH if keep else 0
+        self.started = started
+        # Fixed for the recorder's life: a wall clock that jumps must not move spans.
+        self.epoch_offset_ns = time.time_ns() - time.perf_counter_ns()
+        self.step = 0
+        self.span_buffer: list[Any] = []
+        self.counter_buffer: list[Any] = []
+        self.pending_counters: deque[PendingCounter] = deque()
+        self.losses = Losses()
+        self.lock = threading.RLock()
+        self.budget = DetailBudget(detail)
+        self._lane_numbers = itertools.count()
+        self._lanes: dict[int, Lane] = {}
+        self._thread = threading.local()
+        self._task_lanes: weakref.WeakKeyDictionary[Task[Any], Lane] = weakref.WeakKeyDictionary()
+        self._idle_task_lanes: list[Lane] = []
+        self._side_lanes: dict[Lane, int] = {}
+        self._lanes_named: defaultdict[str, int] = defaultdict(int)
+        self.steps = Steps(self, Lane(self, next(self._lane_numbers), "steps"))
+
+    def lane(self) -> Lane:
+        """Return the lane of the running asyncio task, or else of this thread."""
+        if _get_running_loop() is not None and (task := current_task()) is not None:
+            return self._task_lanes.get(task) or self._lend_to(task)
+        try:
+            return self._thread.lane  # type: ignore[no-any-return]
+        except AttributeError:
+            return self._start_thread_lane()
+
+    def add_counter(self, name: str, now: int, step: int, value: float) -> None:
+        if len(self.counter_buffer) < self._counter_capacity:
+            self.counter_buffer.extend((name, now, step, value))
+        else:
+            self.losses.add(1, now, now)
+
+    def read_pending_counters(self, deadline: float = 0.0) -> None:
+        """Record the values that have arrived, waiting for others until `deadline`."""
+        while self.pending_counters:
+            with self.lock:
+                if not self.pending_counters:
+                    return
+                name, now, step, has_arrived, read = self.pending_counters[0]
+                try:
+                    if arrived := has_arrived():
+                        self.add_counter(name, now, step, read())
+                except Exception:  # The device has failed, as the program is about to learn.
+                    arrived = True
+                    self.losses.add(1, now, now)
+                if arrived:
+                    self.pending_counters.popleft()
+                    continue
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(0.001)
+
+    def find_open(self, matches: Callable[[Site], bool]) -> tuple[Lane, Frame] | None:
+        """Find the innermost matching open span: on the caller's lane, or else on any."""
+        for lane in (self.lane(), *self._lanes.copy().values()):
+            for frame in lane.stack[:0:-1]:
+                if matches(frame[SITE]):
+                    return lane, frame
+        return None
+
+    def side_lane(self, start: int, end: int) -> Lane:
+        """Return a lane that is free from `start` on, and book it until `end`."""
+        recent = itertools.islice(reversed(self._side_lanes.items()), _SIDE_LANES_SEARCHED)
+        free = [lane for lane, busy_until in recent if busy_until <= start]
+        lane = free[-1] if free else Lane(self, next(self._lane_numbers), self._name("overlapping"))
+        self._side_lanes[lane] = end
+        return lane
+
+    def take_spans(self, limit: int) -> list[Any]:
+        return _take(self.span_buffer, limit * RECORD_WIDTH)
+
+    def take_counters(self, limit: int) -> list[Any]:
+        return _take(self.counter_buffer, limit * COUNTER_WIDTH)
+
+    def open_spans(self) -> list[tuple[Lane, int, Frame]]:
+        """Return each open span with its lane and depth."""
+        lanes = [self.steps.lane] if self.steps.in_progress else []
+        lanes += self._lanes.copy().values()
+        return [
+            (lane, depth, frame) for lane in lanes for depth, frame in enumerate(lane.stack[1:])
+        ]
+
+    def _add_lane(self, name: str) -> Lane:
+        lane = Lane(self, next(self._lane_numbers), name)
+        self._lanes[lane.number] = lane
+        return lane
+
+    def _name(self, kind: str) -> str:
+        self._lanes_named[kind] += 1
+        return f"{kind} {self._lanes_named[kind]}"
+
+    def _start_thread_lane(self) -> Lane:
+        lane = self._thread.lane = self._add_lane(text(threading.current_thread().name))
+        self._thread.token = _ThreadToken()
+        weakref.finalize(self._thread.token, _retire, self._lanes, lane.number).atexit = False
+        return lane
+
+    def _lend_to(self, task: Task[Any]) -> Lane:
+        # Lanes are reused, or a million short tasks would be a million tracks in Perfetto.
+        try:
+            lane = self._idle_task_lanes.pop()
+        except IndexError:
+            lane = self._add_lane(self._name("asyncio task"))
+        self._task_lanes[task] = lane
+        task.add_done_callback(self._take_back)
+        return lane
+
+    def _take_back(self, task: Task[Any]) -> None:
+        lane = self._task_lanes.pop(task)
+        if len(lane.stack) == 1:
+            self._idle_task_lanes.append(lane)
+
+
+def _retire(lanes: dict[int, Lane], number: int) -> None:
+    if len(lanes[number].stack) == 1:
+        del lanes[number]
+
+
+def _take(buffer: list[Any], limit: int) -> list[Any]:
+    taken = buffer[:limit]
+    del buffer[: len(taken)]  # Other threads only append, so these are the same items.
+    return taken

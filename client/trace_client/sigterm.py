@@ -1,0 +1,96 @@
+"""Delays the default action of SIGTERM until the last events are out.
+
+A Python handler would not do: it runs only when the main thread returns from C, so a rank stuck
+in a collective would stop dying, and programs that inspect or chain handlers would meet it.
+`faulthandler` offers a C handler that writes to a pipe from any thread, is invisible to
+`signal.getsignal`, and is simply replaced when the program installs its own.
+"""
+
+import contextlib
+import faulthandler
+import os
+import re
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+_pipe: tuple[int, int] | None = None
+_watcher: threading.Thread | None = None
+_forking = threading.local()
+
+
+def install(before_dying: Callable[[], None]) -> None:
+    global _pipe, _watcher
+    if sys.platform == "win32" or _is_handled():
+        return
+    _pipe = reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    _watcher = threading.Thread(
+        target=_watch, args=(reader, before_dying), name="trace-sigterm", daemon=True
+    )
+    _watcher.start()
+    faulthandler.register(signal.SIGTERM, file=writer, all_threads=False)
+
+
+def finish_pending() -> None:
+    """Do not let a process that was sent SIGTERM slip away with a clean exit."""
+    if _pipe is not None and _watcher is not None and _is_readable(_pipe[0], 0):
+        _watcher.join(timeout=10)
+
+
+def _watch(reader: int, before_dying: Callable[[], None]) -> None:
+    if not _is_readable(reader, None):
+        return
+    try:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.unregister(signal.SIGTERM)  # A second signal now kills at once.
+        before_dying()
+    finally:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _is_readable(reader: int, timeout_ms: int | None) -> bool:
+    poll = select.poll()
+    poll.register(reader, select.POLLIN)
+    return any(events & select.POLLIN for _, events in poll.poll(timeout_ms))
+
+
+def _is_handled() -> bool:
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        return True
+    with contextlib.suppress(OSError):  # Python does not know of handlers that C code installed.
+        if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
+            return bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+    return False
+
+
+def _before_fork() -> None:
+    # Until the child has removed the handler, a signal for it would reach the parent's pipe.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if _pipe else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    global _pipe
+    if _pipe is not None:
+        handler = signal.getsignal(signal.SIGTERM)
+        faulthandler.unregister(signal.SIGTERM)
+        if handler not in (signal.SIG_DFL, None):  # Unregistering also removed the program's.
+            signal.signal(signal.SIGTERM, handler)
+        for descriptor in _pipe:
+            os.close(descriptor)
+        _pipe = None
+    _after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+    )
