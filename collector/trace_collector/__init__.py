@@ -1,0 +1,1 @@
+"""The collector. Its public surface is its command line and its HTTP API."""

@@ -1,0 +1,1 @@
+"""Questions about a run: the model in, typed results out."""

@@ -1,0 +1,165 @@
+"""Memory over time, its peak, and what was running then."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel, Field
+
+from trace_collector.analysis import series
+from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
+from trace_collector.model import extremes, rollups
+from trace_collector.model.rollups import MEMORY, MEMORY_BUCKET_BITS
+from trace_collector.model.runs import Stream
+from trace_collector.model.selection import Extent, Filters
+from trace_collector.model.tables import values
+from trace_collector.store.reading import RunView
+
+_COLUMNS = ["allocated", "reserved"]
+_ONE_BUCKET = 63
+
+
+class OfDevice(OfRank):
+    device: str
+    source: Literal["allocator", "process"] = Field(
+        description="The accelerator's allocator, or the resident size of the whole process"
+    )
+    capacity_bytes: int | None
+
+
+class OpenAtPeak(BaseModel):
+    name: str
+    module: str | None
+    category: str
+    lane: str
+    start_ns: int
+
+
+class DevicePeak(OfDevice):
+    peak_bytes: int
+    peak_kind: Literal["sampled"] = Field(
+        "sampled", description="The highest reading; memory may have been higher between readings"
+    )
+    peak_time_ns: int
+    peak_reserved_bytes: int
+    peak_stack: list[OpenAtPeak] = Field(description="The spans open at the peak, outermost first")
+
+
+class MemoryPeaks(Paged):
+    devices: list[DevicePeak]
+
+
+class MemoryPoint(BaseModel):
+    time_ns: int
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+class DeviceCurve(OfDevice):
+    points: list[MemoryPoint]
+
+
+class MemoryCurves(Paged):
+    devices: list[DeviceCurve]
+
+
+def peaks(view: RunView, page: Page) -> MemoryPeaks:
+    parts = view.rollups(MEMORY, with_open_spans=True)
+    highest = series.reduced(parts, "device", _COLUMNS, points=1, min_bits=_ONE_BUCKET)
+    found = list(series.each_series(highest, "device", view.streams))
+    shown = page.of(found)
+    readings = [
+        rows.slice(values(rows, "allocated").argmax(), 1).to_pylist()[0] for *_, rows in shown
+    ]
+    devices = [
+        DevicePeak(
+            **_of_device(stream, device),
+            peak_bytes=reading["allocated"],
+            peak_time_ns=reading["time_ns"] - view.origin_ns,
+            peak_reserved_bytes=int(values(rows, "reserved").max()),
+            peak_stack=stack,
+        )
+        for (stream, device, rows), reading, stack in zip(
+            shown, readings, _stacks(view, readings), strict=True
+        )
+    ]
+    return MemoryPeaks(devices=devices, total=len(found))
+
+
+def curves(view: RunView, points: int, page: Page) -> MemoryCurves:
+    found = list(series.each_series(thinned_readings(view, points), "device", view.streams))
+    devices = [
+        DeviceCurve(
+            **_of_device(stream, device),
+            points=[
+                MemoryPoint(
+                    time_ns=row["time_ns"] - view.origin_ns,
+                    allocated_bytes=row["allocated"],
+                    reserved_bytes=row["reserved"],
+                )
+                for row in rows.select(["time_ns", *_COLUMNS]).to_pylist()
+            ],
+        )
+        for stream, device, rows in page.of(found)
+    ]
+    return MemoryCurves(devices=devices, total=len(found))
+
+
+def thinned_readings(view: RunView, points: int) -> pa.Table | None:
+    bits = extremes.bucket_bits(*view.time_bounds(), points // (len(_COLUMNS) + 1))
+    if bits >= MEMORY_BUCKET_BITS and not view.selection.steps:
+        parts = view.rollups(MEMORY, with_open_spans=True)
+        return series.reduced(parts, "device", _COLUMNS, points, MEMORY_BUCKET_BITS)
+    spans = view.spans(rollups.MEMORY_COLUMNS)
+    readings = (rollups.memory_readings(part, view.selection) for part in spans)
+    return series.reduced(readings, "device", _COLUMNS, points)
+
+
+def _of_device(stream: Stream, device: str) -> dict[str, Any]:
+    return {**of_rank(stream), "device": device, **stream.details["devices"][device]}
+
+
+def _stacks(view: RunView, readings: Sequence[dict[str, Any]]) -> list[list[OpenAtPeak]]:
+    """Find what was open at each reading, also in spans that the filters leave out."""
+    if not readings:
+        return []
+    # A reading taken as a span ends belongs to that span, not to what follows it.
+    instants = np.array([reading["time_ns"] - reading["at_end"] for reading in readings])
+    streams = np.array([reading["stream"] for reading in readings])
+
+    def holds_a_peak(extent: Extent) -> bool:
+        in_time = (instants >= extent.first_ns) & (instants <= extent.last_ns)
+        return bool(
+            (in_time & (streams >= extent.first_stream) & (streams <= extent.last_stream)).any()
+        )
+
+    first, last = int(instants.min()) - view.origin_ns, int(instants.max()) - view.origin_ns
+    open_spans: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
+    around = view.again(Filters(start_ns=first, end_ns=last + 1))
+    for spans in around.spans(
+        ["name", "module", "category", "lane", "lane_name", "depth"], holds_a_peak
+    ):
+        start, stream = values(spans, "start_ns"), values(spans, "stream")
+        end, order = (
+            start + values(spans, "dur_ns") + values(spans, "unfinished"),
+            np.argsort(stream),
+        )
+        bounds = np.searchsorted(stream[order], [streams, streams + 1]).T
+        for index in np.flatnonzero(bounds[:, 0] < bounds[:, 1]).tolist():
+            rows = order[slice(*bounds[index])]
+            rows = rows[(start[rows] <= instants[index]) & (instants[index] < end[rows])]
+            open_spans[index] += spans.take(rows).to_pylist()
+    return [_stack(open_spans[i], peak["lane"], view.origin_ns) for i, peak in enumerate(readings)]
+
+
+def _stack(spans: list[dict[str, Any]], lane: int, origin_ns: int) -> list[OpenAtPeak]:
+    """The lane that took the reading comes last, so that the last entry is the innermost."""
+    spans.sort(
+        key=lambda span: (span["lane"] == lane, span["lane"], span["depth"], span["start_ns"])
+    )
+    return [
+        OpenAtPeak(**span | {"lane": span["lane_name"], "start_ns": span["start_ns"] - origin_ns})
+        for span in spans
+    ]

@@ -1,0 +1,129 @@
+"""A run's state, and that of each of its ranks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
+
+from pydantic import BaseModel, Field
+
+from trace_collector.analysis.results import OfRank, Paged, of_rank
+from trace_collector.model.runs import Run, Status, Stream, run_status
+
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+
+
+class Overhead(BaseModel):
+    """What the client measured of its own cost, since it started."""
+
+    fraction: float = Field(description="Both times below, over the process's traced life")
+    training_thread_ns: int
+    background_ns: int
+    detail: str
+    detail_stride: int = Field(description="Module spans are recorded for one step in this many")
+
+
+class Rank(OfRank):
+    host: str | None
+    pid: int | None
+    local_rank: int | None
+    world_size: int | None
+    status: Status
+    start_ns: int | None
+    last_heard_ns: int | None
+    span_count: int
+    open_span_count: int
+    dropped_count: int
+    overhead: Overhead | None
+
+
+class RunListed(BaseModel):
+    id: str
+    name: str | None
+    tags: dict[str, str]
+    status: Status
+    origin: datetime | None = Field(description="The instant that times in this run count from")
+    rank_count: int
+    attempt_count: int
+    span_count: int = Field(description="Finished spans")
+    counter_count: int = Field(description="Counter samples")
+    dropped_count: int = Field(description="Spans and samples that clients could not deliver")
+
+
+class RunList(Paged):
+    runs: list[RunListed]
+
+
+class RunDetail(RunListed):
+    command: list[str]
+    versions: dict[str, str]
+    warnings: list[str]
+    ranks: list[Rank]
+    helpers: list[Rank]
+
+
+def listed(run: Run, streams: Sequence[Stream], now_ns: int) -> RunListed:
+    origin = run.origin_ns
+    return RunListed(
+        id=run.id,
+        name=run.name,
+        tags=run.tags,
+        status=run_status(streams, now_ns),
+        origin=None if origin is None else _EPOCH + timedelta(microseconds=origin // 1000),
+        rank_count=len({(stream.role, stream.rank) for stream in streams if not stream.helper}),
+        attempt_count=len({stream.attempt for stream in streams}),
+        span_count=sum(stream.span_count for stream in streams),
+        counter_count=sum(stream.counter_count for stream in streams),
+        dropped_count=sum(stream.dropped_count for stream in streams),
+    )
+
+
+def detail(run: Run, streams: Sequence[Stream], now_ns: int) -> RunDetail:
+    described = [stream for stream in streams if "command" in stream.details]
+    first_of_latest = min(described, key=lambda s: (s.helper, -s.attempt), default=None)
+    said = first_of_latest.details if first_of_latest else {}
+    ranks = [_rank(stream, run.origin_ns or 0, now_ns) for stream in streams]
+    return RunDetail(
+        **dict(listed(run, streams, now_ns)),
+        command=said.get("command", []),
+        versions=said.get("versions", {}),
+        warnings=_warnings(streams),
+        ranks=[rank for rank in ranks if not rank.helper],
+        helpers=[rank for rank in ranks if rank.helper],
+    )
+
+
+def _rank(stream: Stream, origin_ns: int, now_ns: int) -> Rank:
+    first, last, overhead = stream.first_ns, stream.last_ns, None
+    if measured := stream.details.get("overhead"):
+        cost = measured["training_thread_ns"] + measured["background_ns"]
+        overhead = Overhead(fraction=cost / max((last or 0) - (first or 0), 1), **measured)
+    return Rank(
+        **of_rank(stream),
+        host=stream.details.get("host"),
+        pid=stream.details.get("pid"),
+        local_rank=stream.details.get("local_rank"),
+        world_size=stream.details.get("world_size"),
+        status=stream.status(now_ns),
+        start_ns=None if first is None else first - origin_ns,
+        last_heard_ns=None if last is None else last - origin_ns,
+        span_count=stream.span_count,
+        open_span_count=len(stream.open_spans),
+        dropped_count=stream.dropped_count,
+        overhead=overhead,
+    )
+
+
+def _warnings(streams: Sequence[Stream]) -> list[str]:
+    counts: Counter[str] = Counter()
+    for stream in streams:
+        counts["events were dropped by clients; the trace marks where"] += stream.dropped_count
+        counts["processes were ended by SIGTERM"] += stream.state == "terminated"
+        if stream.received:
+            arrived = sum(last - first + 1 for first, last in stream.received)
+            missing = stream.received[-1][1] + 1 - arrived
+            counts["batches have not arrived: they are late, in a spool, or dropped"] += missing
+        stray_ends = len(stream.details.get("unmatched", ())) - len(stream.open_spans)
+        counts["end events have no begin"] += max(stray_ends, 0)
+        for reason, count in stream.details.get("skipped", {}).items():
+            counts[f"{reason} were left out"] += count
+    return [f"{count:,} {what}" for what, count in sorted(counts.items()) if count]

@@ -1,0 +1,90 @@
+"""Time and memory, added up by name or by module. Only finished spans count."""
+
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, Field
+
+from trace_collector.analysis.results import Page, Paged
+from trace_collector.analysis.steps import Coverage, coverage
+from trace_collector.model.rollups import BY_NAME, NAME_KEYS, NAME_TOTALS, combine_totals
+from trace_collector.model.tables import SPANS
+from trace_collector.store.reading import RunView
+
+Grouping = Literal["name", "module"]
+SummarySort = Literal[
+    "total_ns", "self_ns", "calls", "mean_ns", "min_ns", "max_ns", "name", "module"
+]
+MemorySort = Literal["kept_bytes", "max_kept_bytes", "peak_bytes", "calls", "name", "module"]
+
+_MERGE_ROWS = 200_000
+
+
+class SummaryRow(BaseModel):
+    name: str
+    module: str | None = Field(description="The module's path, when grouped by module")
+    calls: int
+    total_ns: int
+    self_ns: int = Field(description="Time in which no span inside it was open")
+    mean_ns: int
+    min_ns: int
+    max_ns: int
+
+
+class Summary(Paged, Coverage):
+    rows: list[SummaryRow]
+
+
+class ModuleMemoryRow(BaseModel):
+    name: str
+    module: str
+    device: str
+    calls: int
+    kept_bytes: int = Field(description="Allocated at the end less at the begin; mean of the calls")
+    max_kept_bytes: int
+    peak_bytes: int = Field(description="The highest reading during any call")
+
+
+class ModuleMemory(Paged, Coverage):
+    rows: list[ModuleMemoryRow]
+
+
+def summary(
+    view: RunView, group_by: Grouping, category: str | None, sort: SummarySort, page: Page
+) -> Summary:
+    totals = _totals(view)
+    if category is not None:
+        totals = totals.filter(pc.field("category") == category)
+    if group_by == "module":
+        totals = combine_totals(totals.filter(pc.field("module").is_valid()), ["module", "name"])
+    else:
+        totals = combine_totals(totals, ["name"])
+        totals = totals.append_column("module", pa.nulls(len(totals), pa.string()))
+    totals = totals.append_column("mean_ns", pc.divide(totals["total_ns"], totals["calls"]))
+    rows = [SummaryRow(**row) for row in page.of_table(_sorted(totals, sort))]
+    return Summary(rows=rows, total=len(totals), **dict(coverage(view)))
+
+
+def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
+    totals = _totals(view).filter(pc.field("module").is_valid() & pc.field("device").is_valid())
+    totals = combine_totals(totals, ["module", "name", "device"]).sort_by("device")
+    mean_kept = pc.divide(totals["kept_bytes"], totals["calls"])
+    totals = totals.drop_columns("kept_bytes").append_column("kept_bytes", mean_kept)
+    rows = [ModuleMemoryRow(**row) for row in page.of_table(_sorted(totals, sort))]
+    return ModuleMemory(rows=rows, total=len(totals), **dict(coverage(view)))
+
+
+def _totals(view: RunView) -> pa.Table:
+    parts, unmerged = [BY_NAME.compute(SPANS.empty_table(), None)], 0
+    for part in view.rollups(BY_NAME):
+        parts.append(part)
+        unmerged += len(part)
+        if unmerged > max(_MERGE_ROWS, len(parts[0])):
+            parts, unmerged = [combine_totals(pa.concat_tables(parts), NAME_KEYS)], 0
+    return pa.concat_tables(parts).select([*NAME_KEYS, *NAME_TOTALS])
+
+
+def _sorted(totals: pa.Table, key: str) -> pa.Table:
+    first = (key, "ascending" if key in ("name", "module") else "descending")
+    return totals.sort_by([first, ("module", "ascending"), ("name", "ascending")])

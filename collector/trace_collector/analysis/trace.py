@@ -1,0 +1,170 @@
+"""The selected part of a run as a Perfetto trace, streamed in bounded memory.
+
+A first pass over a few columns finds the earliest event and, if there are too many spans, the
+bar that a span must clear. The second pass writes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from trace_collector.analysis.counters import thinned_counters
+from trace_collector.analysis.memory import thinned_readings
+from trace_collector.formats.chrome_trace import Process, TraceWriter
+from trace_collector.model import ranges, rollups
+from trace_collector.model.runs import Stream
+from trace_collector.model.tables import Ints, keep, values
+from trace_collector.store.reading import RunView
+
+# With two memory readings each, these load in a browser's Perfetto with room to spare.
+DEFAULT_MAX_SPANS = 1_000_000
+_MAX_COUNTER_SAMPLES = 1_000_000
+_THINNED_POINTS = 1000
+_ROWS_PER_CHUNK = 16_384
+
+
+@dataclass
+class _Survey:
+    first_ns: int | None = None
+    span_count: int = 0
+    counter_count: int = 0
+    streams: set[int] = field(default_factory=set)
+
+    def add(self, streams: Ints, times: Ints) -> None:
+        first = int(times.min())
+        self.first_ns = first if self.first_ns is None else min(self.first_ns, first)
+        self.streams.update(np.flatnonzero(np.bincount(streams)).tolist())
+
+
+class Trace:
+    def __init__(self, view: RunView, max_spans: int) -> None:
+        """`max_spans` of 0 keeps everything."""
+        self._view = view
+        self._survey = survey = _Survey()
+        self._best = np.zeros(0, np.int64)
+        candidates: list[Ints] = []
+        for spans in view.spans(["depth"]):
+            survey.add(values(spans, "stream"), values(spans, "start_ns"))
+            survey.span_count += len(spans)
+            if max_spans:
+                candidates.append(_importance(spans))
+                if sum(map(len, candidates)) > 2 * max_spans:
+                    candidates = [_largest(candidates, max_spans)]
+        for counters in view.counters():
+            survey.add(values(counters, "stream"), values(counters, "time_ns"))
+            survey.counter_count += len(counters)
+        self._gaps = list(self._gaps_in_window())
+        for stream, start, _, _ in self._gaps:
+            survey.add(np.array([stream]), np.array([start]))
+
+        self.omitted_spans = max(survey.span_count - max_spans, 0) if max_spans else 0
+        self.span_count = survey.span_count - self.omitted_spans
+        if self.omitted_spans:
+            self._best = _largest(candidates, max_spans)
+        self._thins_counters = bool(max_spans) and survey.counter_count > _MAX_COUNTER_SAMPLES
+        self.base_ns = view.origin_ns if survey.first_ns is None else survey.first_ns
+
+    def chunks(self) -> Iterator[bytes]:
+        view = self._view
+        writer = TraceWriter(self._processes(), self.base_ns)
+        yield writer.opening({"displayTimeUnit": "ns", "otherData": self._notes()})
+        for spans in _in_chunks(self._kept_spans()):
+            yield writer.spans(spans)
+            yield writer.memory(rollups.memory_readings(spans, view.selection))
+        if self.omitted_spans:  # The spans that were left out may hold the peaks.
+            yield from map(writer.memory, _in_chunks([thinned_readings(view, _THINNED_POINTS)]))
+        counters = view.counters()
+        if self._thins_counters:
+            counters = iter([thinned_counters(view, None, _THINNED_POINTS)])
+        yield from map(writer.counters, _in_chunks(counters))
+        for stream, start, end, count in self._gaps:
+            yield writer.note(stream, f"{count:,} events dropped", start, end - start)
+        yield writer.closing()
+
+    def _kept_spans(self) -> Iterator[pa.Table]:
+        if not self.omitted_spans:
+            yield from self._view.spans()
+            return
+        bar = self._best.min()
+        ties_left = int((self._best == bar).sum())
+        for spans in self._view.spans():
+            importance = _importance(spans)
+            kept, ties = importance > bar, np.flatnonzero(importance == bar)[:ties_left]
+            kept[ties] = True
+            ties_left -= len(ties)
+            yield keep(spans, kept)
+
+    def _notes(self) -> dict[str, object]:
+        notes: dict[str, object] = {
+            "run": self._view.run.id,
+            "base_from_origin_ns": self.base_ns - self._view.origin_ns,
+            "span_count": self.span_count,
+            "omitted_spans": self.omitted_spans,
+            "counters_thinned": self._thins_counters,
+        }
+        if self.omitted_spans:
+            notes["note"] = (
+                f"{self.omitted_spans:,} of {self._survey.span_count:,} spans were left out, the "
+                "innermost and shortest first. Narrow the filters, or ask for max_spans=0."
+            )
+        return notes
+
+    def _processes(self) -> list[Process]:
+        everyone = self._view.all_streams
+        digits = len(str(max((stream.rank for stream in everyone), default=0)))
+        restarted = any(stream.attempt for stream in everyone)
+        return [
+            Process(
+                stream.number,
+                _process_name(stream, digits, restarted),
+                " pid ".join(
+                    str(stream.details[k]) for k in ("host", "pid") if stream.details.get(k)
+                ),
+                frozenset(
+                    name
+                    for name, device in stream.details.get("devices", {}).items()
+                    if device["source"] == "process"
+                ),
+            )
+            for stream in self._view.streams
+            if stream.number in self._survey.streams
+        ]
+
+    def _gaps_in_window(self) -> Iterator[tuple[int, int, int, int]]:
+        selection = self._view.selection
+        if selection.steps:  # What was dropped has no step.
+            return
+        for stream in self._view.streams:
+            gaps = [(min(gap[:2]), max(gap[:2]), gap[2]) for gap in stream.details.get("gaps", ())]
+            for first, last in ranges.merged(gap[:2] for gap in gaps):
+                if first < selection.end_ns and last >= selection.start_ns:
+                    count = sum(lost for start, _, lost in gaps if first <= start <= last)
+                    yield stream.number, first, last, count
+
+
+def _process_name(stream: Stream, digits: int, restarted: bool) -> str:
+    # Ranks are padded, because Perfetto before v53 sorts processes by name.
+    parts = [stream.role, f"rank {stream.rank:0{digits}d}"]
+    parts += [f"attempt {stream.attempt}"] * restarted
+    parts += [f"helper {stream.details.get('pid')}"] * stream.helper
+    return " ".join(filter(None, parts))
+
+
+def _importance(spans: pa.Table) -> Ints:
+    """Outermost spans first, then the longest. A parent always outranks its children."""
+    depth = np.minimum(values(spans, "depth"), 255).astype(np.int64)
+    duration = np.minimum(values(spans, "dur_ns"), 2**54 - 1)
+    importance: Ints = (depth == 0).astype(np.int64) << 62 | duration << 8 | (255 - depth)
+    return importance
+
+
+def _largest(parts: list[Ints], count: int) -> Ints:
+    return np.partition(np.concatenate(parts), -count)[-count:].copy()
+
+
+def _in_chunks(tables: Iterator[pa.Table] | list[pa.Table | None]) -> Iterator[pa.Table]:
+    for table in tables:
+        for start in range(0, 0 if table is None else len(table), _ROWS_PER_CHUNK):
+            yield table.slice(start, _ROWS_PER_CHUNK)  # type: ignore[union-attr]

@@ -1,0 +1,1 @@
+"""HTTP: one thin router for each resource."""

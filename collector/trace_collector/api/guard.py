@@ -1,0 +1,83 @@
+"""Who may ask: the token, and keeping other sites' pages out."""
+
+import hashlib
+import ipaddress
+import secrets
+import socket
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from trace_collector.api import problems
+from trace_collector.settings import Settings
+
+_bearer = HTTPBearer(auto_error=False, description="Needed if the collector has a token")
+
+
+async def require_token(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> None:
+    token: str | None = request.app.state.settings.token
+    if token is None:
+        return
+    # Digests are compared, so that not even the token's length shows in the timing.
+    if given is None or not secrets.compare_digest(_digest(given.credentials), _digest(token)):
+        problem = "the token is wrong" if given else "this collector needs a bearer token"
+        raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+class SameOriginOnly:
+    """A browser lets any page send requests to a private address, so these are refused here."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+        own_names = ("localhost", socket.gethostname(), settings.host, *settings.allowed_hosts)
+        self._known_hosts = {name.lower() for name in own_names}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
+            await send(message)
+
+        refusal = scope["type"] == "http" and self._refusal(scope["method"], Headers(scope=scope))
+        handler = problems.reply(403, refusal) if refusal else self._app
+        await handler(scope, receive, send_with_headers)
+
+    def _refusal(self, method: str, headers: Headers) -> str | None:
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        follows_link = method == "GET" and headers.get("sec-fetch-mode") == "navigate"
+        if site in ("cross-site", "same-site") and not follows_link:
+            return "pages from another origin may not use this collector"
+        host = headers.get("host", "").lower()
+        if origin is not None and site is None and origin.lower().partition("://")[2] != host:
+            return "pages from another origin may not use this collector"
+        # By pointing its own name at this address, a page can become the same origin. The token
+        # stops that. Without one, browsers must use a name that is known to be ours.
+        is_browser = origin or site or headers.get("user-agent", "").startswith("Mozilla/")
+        if is_browser and self._settings.token is None and not self._is_ours(host):
+            return (
+                f"a browser may not reach this collector as {host[:100]!r}: start it with "
+                "--allowed-hosts (TRACE_ALLOWED_HOSTS) naming that host, or with a token"
+            )
+        return None
+
+    def _is_ours(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            # A name without a dot is resolved inside the local network, not by a stranger.
+            if name in self._known_hosts or "." not in name or name.endswith(".localhost"):
+                return True
+            ipaddress.ip_address(name)
+        except ValueError:
+            return "*" in self._known_hosts
+        return True

@@ -1,0 +1,80 @@
+"""Routes that take events in."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request
+from pydantic import BaseModel, Field
+
+from trace_collector.api.intake import Intake
+from trace_collector.api.parameters import Rank, RunId
+from trace_collector.formats import wire
+from trace_collector.store.store import Store
+from trace_collector.store.writes import BatchWrite, EventsWrite
+
+router = APIRouter(tags=["ingest"])
+
+
+class BatchReceipt(BaseModel):
+    seq: int
+    duplicate: bool
+
+
+class EventsReceipt(BaseModel):
+    duplicate: bool = Field(description="The Idempotency-Key was known, so nothing was stored")
+    skipped: dict[str, int] = Field(description="What cannot be stored, counted by reason")
+
+
+def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
+
+
+_EVENT = {
+    "type": "object",
+    "required": ["ph"],
+    "properties": {
+        "ph": {"type": "string", "examples": ["X", "B", "E", "C"]},
+        **{key: {"type": "string"} for key in ("name", "cat")},
+        **{key: {"type": ["number", "string"]} for key in ("ts", "dur", "pid", "tid")},
+        "args": {"type": "object"},
+    },
+}
+_EVENTS = {"type": "array", "items": _EVENT}
+_WRAPPED = {"type": "object", "required": ["traceEvents"], "properties": {"traceEvents": _EVENTS}}
+
+
+@router.post(
+    "/runs/{run_id}/batches",
+    openapi_extra=_body("application/octet-stream", {"type": "string", "format": "binary"}),
+)
+async def post_batch(run_id: RunId, request: Request) -> BatchReceipt:
+    """Store one batch in the client's wire format. Sending it again changes nothing."""
+    intake: Intake = request.app.state.intake
+    store: Store = request.app.state.store
+    async with intake.body(request) as body:
+        header, payload = await intake.parse_batch(wire.parse, body)
+        write = BatchWrite(run_id, header, payload)
+        was_new = await asyncio.wrap_future(store.write(write))
+    return BatchReceipt(seq=header.seq, duplicate=not was_new)
+
+
+@router.post(
+    "/runs/{run_id}/events", openapi_extra=_body("application/json", {"oneOf": [_EVENTS, _WRAPPED]})
+)
+async def post_events(
+    run_id: RunId,
+    request: Request,
+    rank: Rank = 0,
+    role: Annotated[str, Query(max_length=128, pattern=r"^[^\x00]*$")] = "",
+    attempt: Rank = 0,
+    idempotency_key: Annotated[str | None, Header(max_length=1024)] = None,
+) -> EventsReceipt:
+    """Store plain Chrome trace events for one rank, creating the run if need be."""
+    intake: Intake = request.app.state.intake
+    store: Store = request.app.state.store
+    async with intake.body(request) as body:
+        write = await intake.parse_json(
+            lambda: EventsWrite.parse(run_id, role, rank, attempt, body, idempotency_key or None)
+        )
+        was_new = await asyncio.wrap_future(store.write(write))
+    return EventsReceipt(duplicate=not was_new, skipped=write.events.skipped)

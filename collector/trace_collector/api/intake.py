@@ -1,0 +1,76 @@
+"""Reads request bodies within bounds of size, time and total memory."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+
+from trace_collector.errors import InvalidInput, TooLarge, Unavailable
+from trace_collector.model.limits import MAX_BODY_BYTES
+
+Result = TypeVar("Result")
+
+_MAX_BYTES_IN_FLIGHT = 128 * 2**20
+_BODY_SECONDS = 60.0
+# Below this, handing a batch to a thread costs more than parsing it.
+_SMALL_BATCH_BYTES = 16 * 2**10
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._bytes_in_flight = 0
+        # Apart from the threads that serve reads, and from each other, so that neither a heavy
+        # query nor a large JSON body holds up batches. One at a time bounds their memory.
+        self._batch_parser = ThreadPoolExecutor(1, "batches")
+        self._json_parser = ThreadPoolExecutor(1, "events")
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts against the collector's memory until the block ends."""
+        chunks: list[bytes] = []
+        size = 0
+
+        async def read() -> None:
+            nonlocal size
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                self._bytes_in_flight += len(chunk)
+                _check_size(size)
+                if self._bytes_in_flight > _MAX_BYTES_IN_FLIGHT:
+                    raise Unavailable("the collector is overloaded")
+
+        try:
+            _check_size(int(request.headers.get("content-length", 0)))
+            try:
+                await asyncio.wait_for(read(), _BODY_SECONDS)
+            except asyncio.TimeoutError:
+                raise HTTPException(408, f"the body took over {_BODY_SECONDS:.0f} s") from None
+            except ClientDisconnect:
+                raise InvalidInput("the connection closed before the end of the body") from None
+            body = b"".join(chunks)
+            chunks.clear()
+            yield body
+        finally:
+            self._bytes_in_flight -= size
+
+    async def parse_batch(self, parse: Callable[[bytes], Result], body: bytes) -> Result:
+        if len(body) < _SMALL_BATCH_BYTES:
+            return parse(body)
+        return await asyncio.wrap_future(self._batch_parser.submit(parse, body))
+
+    async def parse_json(self, parse: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._json_parser.submit(parse))
+
+    def close(self) -> None:
+        self._batch_parser.shutdown(cancel_futures=True)
+        self._json_parser.shutdown(cancel_futures=True)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send it in parts")

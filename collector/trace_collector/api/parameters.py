@@ -1,0 +1,110 @@
+"""The parameters that many routes share: the run, the filters and paging."""
+
+import re
+from decimal import Decimal
+from typing import Annotated
+
+from fastapi import Depends, Path, Query, Request
+
+from trace_collector.analysis.results import Page
+from trace_collector.errors import InvalidInput
+from trace_collector.model import limits, ranges
+from trace_collector.model.selection import Filters
+from trace_collector.store.reading import RunView
+from trace_collector.store.store import Store
+
+_RUN_ID = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}$"
+_RANGE = re.compile(r"\s*([0-9]{1,16})\s*(?:-\s*([0-9]{1,16})\s*)?")
+_TIME = re.compile(r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)\s*(\w*)\s*")
+_UNITS = {"": 1, "ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
+_UNITS |= {"m": 60 * 10**9, "min": 60 * 10**9, "h": 3600 * 10**9, "d": 86_400 * 10**9}
+_TIME_HELP = "Nanoseconds from the run's origin, or with a unit: `1.5s`"
+_MAX_ROWS = 2**31
+
+
+async def _store(request: Request) -> Store:
+    store: Store = request.app.state.store
+    return store
+
+
+async def _filters(
+    ranks: Annotated[str | None, Query(max_length=16_384, description="As in `0,4-7`")] = None,
+    role: Annotated[str | None, Query(max_length=1024)] = None,
+    attempt: Annotated[int | None, Query(ge=0)] = None,
+    steps: Annotated[str | None, Query(max_length=16_384, description="As in `100-110`")] = None,
+    start: Annotated[str | None, Query(max_length=64, description=_TIME_HELP)] = None,
+    end: Annotated[str | None, Query(max_length=64, description=_TIME_HELP)] = None,
+    last: Annotated[str | None, Query(max_length=64, description="The run's last `30s`")] = None,
+    *,
+    request: Request,
+) -> Filters:
+    query = request.query_params
+    for meant, mistyped in (("ranks", "rank"), ("steps", "step")):
+        if mistyped in query:  # Ignoring it would pass all ranks off as one.
+            raise InvalidInput(f"the filter is called {meant!r}, not {mistyped!r}")
+    start_ns, end_ns, last_ns = _time("start", start), _time("end", end), _time("last", last)
+    if start_ns is not None and end_ns is not None and start_ns > end_ns:
+        raise InvalidInput(f"start={start} is after end={end}")
+    if last_ns is not None and (start_ns is not None or end_ns is not None):
+        raise InvalidInput("last cannot be combined with start or end")
+    if last_ns is not None and last_ns <= 0:
+        raise InvalidInput(f"last={last} must be more than zero")
+    return Filters(
+        ranks=_ranges("ranks", ",".join(query.getlist("ranks")) if ranks else None),
+        role=role,
+        attempt=attempt,
+        steps=_ranges("steps", ",".join(query.getlist("steps")) if steps else None),
+        start_ns=start_ns,
+        end_ns=end_ns,
+        last_ns=last_ns,
+    )
+
+
+def _ranges(name: str, text: str | None) -> ranges.Ranges | None:
+    if text is None:
+        return None
+    found = []
+    for item in text.split(","):
+        if not (match := _RANGE.fullmatch(item)):
+            raise InvalidInput(f"{name} must look like 0,4-7, and {item[:40]!r} does not")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise InvalidInput(f"{name} has the range {item.strip()}, which runs backwards")
+        found.append((first, last))
+    return ranges.merged(found)
+
+
+def _time(name: str, text: str | None) -> int | None:
+    if not text:
+        return None
+    match = _TIME.fullmatch(text)
+    if match is None or match[2] not in _UNITS:
+        raise InvalidInput(
+            f"{name}={text!r} must be nanoseconds, or a number with ns, us, ms, s, m, h or d"
+        )
+    nanoseconds = round(Decimal(match[1]) * _UNITS[match[2]])
+    if abs(nanoseconds) >= 2**63:
+        raise InvalidInput(f"{name}={text!r} is out of range")
+    return nanoseconds
+
+
+async def _page(
+    limit: Annotated[int, Query(ge=0, le=_MAX_ROWS, description="`0` is all rows")] = 1000,
+    offset: Annotated[int, Query(ge=0, le=_MAX_ROWS)] = 0,
+) -> Page:
+    return Page(limit or None, offset)
+
+
+RunId = Annotated[str, Path(pattern=_RUN_ID, description="Letters, digits and `._-`")]
+TheStore = Annotated[Store, Depends(_store)]
+TheFilters = Annotated[Filters, Depends(_filters)]
+ThePage = Annotated[Page, Depends(_page)]
+Rank = Annotated[int, Query(ge=0, le=limits.MAX_RANK)]
+Points = Annotated[int, Query(ge=3, le=1_000_000, description="At most this many in each series")]
+
+
+def _view(run_id: RunId, filters: TheFilters, store: TheStore) -> RunView:
+    return store.view(run_id, filters)
+
+
+TheView = Annotated[RunView, Depends(_view)]

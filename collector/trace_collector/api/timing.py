@@ -1,0 +1,42 @@
+"""Routes for where the time went, and for the user's counters."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+
+from trace_collector.analysis import counters, steps, totals
+from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, as_csv
+from trace_collector.api.parameters import Points, ThePage, TheView
+
+router = APIRouter(prefix="/runs/{run_id}", tags=["timing"])
+
+
+@router.get("/summary", response_model=totals.Summary, responses=ALSO_CSV)
+def get_summary(
+    view: TheView,
+    page: ThePage,
+    group_by: totals.Grouping = "name",
+    category: str | None = None,
+    sort: Annotated[totals.SummarySort, Query(description="Largest first")] = "total_ns",
+    output: TableFormat = "json",
+) -> Any:
+    """Add up the finished spans."""
+    result = totals.summary(view, group_by, category, sort, page)
+    if output == "csv":
+        return as_csv(result.rows, totals.SummaryRow, f"{view.run.id}-summary")
+    return result
+
+
+@router.get("/steps", response_model=steps.Steps, responses=ALSO_CSV)
+def get_steps(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+    """List each rank's finished steps."""
+    result = steps.steps(view, page)
+    return as_csv(result.steps, steps.Step, f"{view.run.id}-steps") if output == "csv" else result
+
+
+@router.get("/counters")
+def get_counters(
+    view: TheView, page: ThePage, name: str | None = None, points: Points = 1000
+) -> counters.Counters:
+    """Return each counter of each rank, thinned so that its peaks remain."""
+    return counters.counters(view, name, points, page)

@@ -1,0 +1,54 @@
+"""The route that streams a Perfetto trace."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from trace_collector.analysis.trace import DEFAULT_MAX_SPANS, Trace
+from trace_collector.api.parameters import TheView
+
+router = APIRouter(tags=["trace"])
+
+_GZIP_CONTAINER = 16 + zlib.MAX_WBITS
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.I)
+_MAX_SPANS_HELP = "Keeps the outermost and longest. The default is what Perfetto can open; 0 is all"
+
+
+class ChromeTrace(BaseModel):
+    baseTimeNanoseconds: int  # noqa: N815
+    otherData: dict[str, Any]  # noqa: N815
+    traceEvents: list[dict[str, Any]]  # noqa: N815
+
+
+@router.get("/runs/{run_id}/trace", response_model=ChromeTrace)
+def get_trace(
+    view: TheView,
+    request: Request,
+    max_spans: Annotated[
+        int, Query(ge=0, le=2**53, description=_MAX_SPANS_HELP)
+    ] = DEFAULT_MAX_SPANS,
+) -> StreamingResponse:
+    """Stream the selected spans, memory and counters as Chrome trace JSON."""
+    trace = Trace(view, max_spans)
+    chunks = filter(None, trace.chunks())
+    headers = {
+        "Content-Disposition": f'attachment; filename="{view.run.id}.json"',
+        "Vary": "Accept-Encoding",
+        "Trace-Span-Count": str(trace.span_count),
+        "Trace-Omitted-Spans": str(trace.omitted_spans),
+    }
+    if _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")):
+        headers["Content-Encoding"] = "gzip"
+        return StreamingResponse(_gzipped(chunks), headers=headers, media_type="application/json")
+    return StreamingResponse(chunks, headers=headers, media_type="application/json")
+
+
+def _gzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    deflater = zlib.compressobj(1, wbits=_GZIP_CONTAINER)
+    yield from filter(None, map(deflater.compress, chunks))
+    yield deflater.flush()

@@ -1,0 +1,1 @@
+"""What a trace is, whatever it came from: Arrow tables and the arithmetic on them."""

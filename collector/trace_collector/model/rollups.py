@@ -1,0 +1,118 @@
+"""Small summaries of a table of spans, from which whole-run questions are answered.
+
+Each is computed by one function, whether for a block being sealed or for spans being read, so a
+stored rollup and a fresh one cannot disagree.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trace_collector.model import extremes, tables
+from trace_collector.model.selection import Selection
+from trace_collector.model.tables import codes, keep, values
+
+# The memory rollup keeps the extremes of each 2**30 ns, which is about a second.
+MEMORY_BUCKET_BITS = 30
+NAME_KEYS = ["category", "name", "module", "device"]
+# How each total of the name rollup combines with others.
+NAME_TOTALS = {
+    "calls": "sum",
+    "total_ns": "sum",
+    "self_ns": "sum",
+    "min_ns": "min",
+    "max_ns": "max",
+    "kept_bytes": "sum",
+    "max_kept_bytes": "max",
+    "peak_bytes": "max",
+}
+
+
+@dataclass(frozen=True)
+class Rollup:
+    name: str
+    # A rollup by name and stream would be as large as a block of many ranks.
+    has_streams: bool
+    compute: Callable[[pa.Table, Selection | None], pa.Table]
+
+
+def _by_name(spans: pa.Table, _: Selection | None) -> pa.Table:
+    duration = values(spans, "dur_ns")
+    kept = values(spans, "allocated_end") - values(spans, "allocated_begin")
+    columns = {
+        **{key: spans[key] for key in NAME_KEYS},
+        "calls": np.ones(len(spans), np.int64),
+        "total_ns": duration,
+        "self_ns": duration - values(spans, "children_ns"),
+        "min_ns": duration,
+        "max_ns": duration,
+        "kept_bytes": kept,
+        "max_kept_bytes": kept,
+        "peak_bytes": spans["allocated_peak"],
+    }
+    return tables.with_plain_text(combine_totals(pa.table(columns), NAME_KEYS))
+
+
+def combine_totals(totals: pa.Table, keys: list[str]) -> pa.Table:
+    grouped = totals.group_by(keys, use_threads=False).aggregate(list(NAME_TOTALS.items()))
+    sources = [*keys, *(f"{name}_{how}" for name, how in NAME_TOTALS.items())]
+    return grouped.select(sources).rename_columns([*keys, *NAME_TOTALS])
+
+
+def _by_step(spans: pa.Table, _: Selection | None) -> pa.Table:
+    categories, names = codes(spans, "category")
+    is_step = np.isin(categories, np.flatnonzero(pc.equal(names, tables.STEP_CATEGORY)))
+    steps = spans.select(["stream", "step", "start_ns", "dur_ns", "args"])
+    return tables.with_plain_text(steps.filter(is_step & (values(spans, "step") >= 0)))
+
+
+def memory_readings(spans: pa.Table, selection: Selection | None) -> pa.Table:
+    """Return the readings at the begins and ends of `spans` that lie in the window."""
+    spans = spans.select(MEMORY_COLUMNS)
+    spans = keep(spans, np.asarray(spans["device"].is_valid()))
+    start, count = values(spans, "start_ns"), len(spans)
+    # Ends come first, so that a reading which two neighbours share counts for the one that ended.
+    rows = np.tile(np.arange(count), 2)
+    readings = pa.table(
+        {
+            "stream": values(spans, "stream")[rows],
+            "device": spans["device"].take(rows),
+            "lane": values(spans, "lane")[rows],
+            "time_ns": np.concatenate([start + values(spans, "dur_ns"), start]),
+            "at_end": np.arange(2 * count) < count,
+            **{
+                kind: np.concatenate([values(spans, f"{kind}_end"), values(spans, f"{kind}_begin")])
+                for kind in ("allocated", "reserved")
+            },
+        }
+    )
+    wanted = np.concatenate([~values(spans, "unfinished"), np.ones(count, bool)])
+    if selection is not None:
+        wanted &= selection.time_mask(values(readings, "time_ns"))
+    return keep(readings, wanted)
+
+
+def series_of(table: pa.Table, name: str) -> tables.Ints:
+    """Number each combination of a stream and a text column."""
+    indices, entries = codes(table, name)
+    return values(table, "stream").astype(np.int64) * len(entries) + indices
+
+
+def _memory(spans: pa.Table, selection: Selection | None) -> pa.Table:
+    readings = memory_readings(spans, selection)
+    series = series_of(readings, "device")
+    return extremes.thin(readings, series, MEMORY_BUCKET_BITS, ["allocated", "reserved"])
+
+
+MEMORY_COLUMNS = [
+    *("stream", "device", "lane", "start_ns", "dur_ns", "unfinished"),
+    *("allocated_begin", "allocated_end", "reserved_begin", "reserved_end"),
+]
+
+BY_NAME = Rollup("by_name", False, _by_name)
+BY_STEP = Rollup("by_step", True, _by_step)
+MEMORY = Rollup("memory", True, _memory)
+ALL = (BY_NAME, BY_STEP, MEMORY)

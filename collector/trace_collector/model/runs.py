@@ -1,0 +1,140 @@
+"""Runs and their streams, and what follows from them: attempts and status."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from trace_collector.model.ranges import Ranges
+from trace_collector.model.tables import SPANS
+
+Status = Literal["running", "finished", "failed", "lost"]
+
+# Clients send a heartbeat every five seconds.
+SILENCE_NS = 30 * 10**9
+
+
+@dataclass
+class Run:
+    id: str
+    created_ns: int
+    next_id: int  # For head rows and blocks.
+    origin_ns: int | None = None  # Fixed by the first event.
+    name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    stream_count: int = 0
+
+    def take_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
+
+
+@dataclass
+class Stream:
+    """One process's life in a run, or the plain events that were posted for one rank."""
+
+    id: str
+    number: int
+    source: Literal["client", "events"]
+    role: str = ""
+    rank: int = 0
+    helper: bool = False
+    restart_count: int = 0
+    state: str = "running"
+    first_ns: int | None = None  # These two are on the stream's clock.
+    last_ns: int | None = None
+    heard_ns: int = 0  # This one is on the collector's.
+    span_count: int = 0
+    counter_count: int = 0
+    dropped_count: int = 0
+    received: Ranges = field(default_factory=list)
+    open_spans: list[dict[str, Any]] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    attempt: int = 0  # Derived by `number_attempts`, not stored.
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether its spans come with lanes, depths and children's time that can be trusted."""
+        return self.source == "client"
+
+    @property
+    def sort_key(self) -> tuple[Any, ...]:
+        return self.role, self.rank, self.attempt, self.helper, self.first_ns or 0, self.id
+
+    def cover(self, first_ns: int, last_ns: int) -> None:
+        self.first_ns = first_ns if self.first_ns is None else min(self.first_ns, first_ns)
+        self.last_ns = last_ns if self.last_ns is None else max(self.last_ns, last_ns)
+
+    def status(self, now_ns: int) -> Status:
+        if self.state != "running":
+            return "finished" if self.state == "finished" else "failed"
+        if now_ns - self.heard_ns < SILENCE_NS:
+            return "running"
+        # Plain events have no way to say that they are over.
+        return "lost" if self.source == "client" else "finished"
+
+
+def run_status(streams: Sequence[Stream], now_ns: int) -> Status:
+    """A run is running while any rank is; then its last attempt says how it ended."""
+    ranks = [stream for stream in streams if not stream.helper] or streams
+    if any(stream.status(now_ns) == "running" for stream in ranks):
+        return "running"
+    last_attempt: dict[str, int] = defaultdict(int)
+    for stream in ranks:
+        last_attempt[stream.role] = max(last_attempt[stream.role], stream.attempt)
+    endings = {s.status(now_ns) for s in ranks if s.attempt == last_attempt[s.role]}
+    return "failed" if "failed" in endings else "lost" if "lost" in endings else "finished"
+
+
+def number_attempts(streams: Sequence[Stream]) -> None:
+    """Set each stream's attempt.
+
+    It is the launcher's restart count, raised where a rank starts again without the launcher
+    counting: when a job is submitted again under one id, or torchrun starts afresh in a requeue.
+    """
+    by_rank = defaultdict(list)
+    for stream in sorted(streams, key=lambda stream: (stream.first_ns or 0, stream.id)):
+        by_rank[stream.source, stream.role, stream.rank].append(stream)
+    for lives in by_rank.values():
+        current: Stream | None = None  # The longest-lived stream of the latest attempt.
+        for stream in lives:
+            stream.attempt = stream.restart_count
+            if current is not None and stream.source == "client":
+                is_next = not stream.helper and _has_replaced(stream, current)
+                stream.attempt = max(stream.restart_count, current.attempt + is_next)
+            if not stream.helper and (
+                current is None
+                or stream.attempt > current.attempt
+                or (stream.last_ns or 0) > (current.last_ns or 0)
+            ):
+                current = stream
+
+
+def _has_replaced(later: Stream, earlier: Stream) -> bool:
+    if later.restart_count != earlier.restart_count:
+        return True
+    if (earlier.last_ns or 0) > (later.first_ns or 0):
+        return False
+    # A process that is merely between two heartbeats has not been replaced.
+    return earlier.state != "running" or later.heard_ns - earlier.heard_ns > SILENCE_NS // 3
+
+
+def open_span_table(streams: Sequence[Stream]) -> pa.Table:
+    """Return the open spans, each lasting until its stream was last heard from."""
+    rows = [
+        {
+            **span,
+            "stream": stream.number,
+            "dur_ns": max((stream.last_ns or 0) - span["start_ns"], 0),
+            "children_ns": 0,
+            "allocated_end": span["allocated_begin"],
+            "allocated_peak": span["allocated_begin"],
+            "reserved_end": span["reserved_begin"],
+            "unfinished": True,
+        }
+        for stream in streams
+        for span in stream.open_spans
+    ]
+    return pa.Table.from_pylist(rows, SPANS)

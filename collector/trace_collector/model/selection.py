@@ -1,0 +1,123 @@
+"""The filters that every read takes, and their meaning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trace_collector.model import ranges
+from trace_collector.model.ranges import Ranges
+from trace_collector.model.runs import Run, Stream
+from trace_collector.model.tables import Ints, Mask, values
+
+_EARLIEST, _LATEST = -(2**63) + 1, 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The bounds of what a head row or a block holds. All are inclusive."""
+
+    first_stream: int
+    last_stream: int
+    first_ns: int
+    last_ns: int
+    first_step: int
+    last_step: int
+
+    @classmethod
+    def of(cls, streams: Ints, starts: Ints, ends: Ints, steps: Ints) -> "Extent":
+        bounds = (streams.min(), streams.max(), starts.min(), ends.max(), steps.min(), steps.max())
+        return cls(*map(int, bounds))
+
+
+@dataclass(frozen=True)
+class Filters:
+    """What the user asked for. Times are nanoseconds from the run's origin."""
+
+    ranks: Ranges | None = None
+    role: str | None = None
+    attempt: int | None = None
+    steps: Ranges | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    last_ns: int | None = None
+
+    def admits(self, stream: Stream) -> bool:
+        return (
+            (self.ranks is None or ranges.contains(self.ranks, stream.rank))
+            and self.role in (None, stream.role)
+            and self.attempt in (None, stream.attempt)
+        )
+
+    def resolve(self, run: Run, streams: Sequence[Stream]) -> "Selection":
+        origin, start, end = run.origin_ns or 0, _EARLIEST, _LATEST
+        if self.start_ns is not None:
+            start = origin + self.start_ns
+        if self.end_ns is not None:
+            end = max(origin + self.end_ns, start + 1)  # Equal ends ask for that one instant.
+        if self.last_ns is not None:
+            ends = [stream.last_ns for stream in streams if stream.last_ns is not None]
+            start = max(ends, default=origin) - self.last_ns
+        numbers = ranges.merged((s.number, s.number) for s in streams if self.admits(s))
+        return Selection(numbers, self.steps, _clamp(start), _clamp(end))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Filters applied to one run. The window is in epoch nanoseconds, and excludes its end."""
+
+    streams: Ranges
+    steps: Ranges | None = None
+    start_ns: int = _EARLIEST
+    end_ns: int = _LATEST
+
+    def touches(self, extent: Extent) -> bool:
+        return (
+            ranges.overlaps(self.streams, extent.first_stream, extent.last_stream)
+            and extent.first_ns < self.end_ns
+            and extent.last_ns >= self.start_ns
+            and (not self.steps or ranges.overlaps(self.steps, extent.first_step, extent.last_step))
+        )
+
+    def covers(self, extent: Extent, *, every_stream: bool) -> bool:
+        return (
+            (
+                not every_stream
+                or ranges.covers(self.streams, extent.first_stream, extent.last_stream)
+            )
+            and self.start_ns <= extent.first_ns
+            and extent.last_ns < self.end_ns
+            and (not self.steps or ranges.covers(self.steps, extent.first_step, extent.last_step))
+        )
+
+    def stream_mask(self, table: pa.Table) -> Mask:
+        return _within(self.streams, values(table, "stream"))
+
+    def span_mask(self, spans: pa.Table) -> Mask:
+        """A span is selected, whole, if any of it lies in the window."""
+        start = values(spans, "start_ns")
+        last = start + np.maximum(values(spans, "dur_ns") - 1, 0)
+        in_window: Mask = (start < self.end_ns) & (last >= self.start_ns)
+        return self._stream_and_step_mask(spans) & in_window
+
+    def counter_mask(self, counters: pa.Table) -> Mask:
+        return self._stream_and_step_mask(counters) & self.time_mask(values(counters, "time_ns"))
+
+    def time_mask(self, times: Ints) -> Mask:
+        return (times >= self.start_ns) & (times < self.end_ns)
+
+    def _stream_and_step_mask(self, table: pa.Table) -> Mask:
+        mask = self.stream_mask(table)
+        return mask & _within(self.steps, values(table, "step")) if self.steps else mask
+
+
+def _within(allowed: Ranges, numbers: Ints) -> Mask:
+    if len(allowed) == 1:
+        return (numbers >= allowed[0][0]) & (numbers <= allowed[0][1])
+    edges = np.array([edge for first, last in allowed for edge in (first, last + 1)], np.int64)
+    return (np.searchsorted(edges, numbers, side="right") % 2).astype(bool)
+
+
+def _clamp(instant: int) -> int:
+    return min(max(instant, _EARLIEST), _LATEST)

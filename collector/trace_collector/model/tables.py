@@ -1,0 +1,103 @@
+"""The tables that every source decodes to and every view reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Ints = npt.NDArray[np.int64]
+Mask = npt.NDArray[np.bool_]
+
+TEXT = pa.dictionary(pa.int32(), pa.string())
+NO_STEP = -1
+STEP_CATEGORY = "step"
+
+# Instants are nanoseconds since the epoch. Memory is in bytes, and zero where `device` is null.
+SPANS = pa.schema(
+    [
+        ("stream", pa.int32()),
+        ("lane", pa.int32()),
+        ("lane_name", TEXT),
+        ("category", TEXT),
+        ("name", TEXT),
+        ("module", TEXT),
+        ("start_ns", pa.int64()),
+        ("dur_ns", pa.int64()),
+        ("children_ns", pa.int64()),
+        ("depth", pa.int32()),
+        ("step", pa.int64()),
+        ("args", TEXT),
+        ("device", TEXT),
+        ("allocated_begin", pa.int64()),
+        ("allocated_end", pa.int64()),
+        ("reserved_begin", pa.int64()),
+        ("reserved_end", pa.int64()),
+        ("allocated_peak", pa.int64()),
+        ("unfinished", pa.bool_()),
+    ]
+)
+
+COUNTERS = pa.schema(
+    [
+        ("stream", pa.int32()),
+        ("name", TEXT),
+        ("time_ns", pa.int64()),
+        ("step", pa.int64()),
+        ("value", pa.float64()),
+    ]
+)
+
+
+def values(table: pa.Table, name: str) -> npt.NDArray[Any]:
+    """Return a numeric column as a numpy array."""
+    return np.asarray(table[name].to_numpy())
+
+
+def codes(table: pa.Table, name: str) -> tuple[Ints, pa.Array]:
+    """Return a text column as indices, -1 for null, and the strings that they point to."""
+    column = table[name].combine_chunks()
+    return column.indices.fill_null(-1).to_numpy().astype(np.int64), column.dictionary
+
+
+def text_column(indices: npt.NDArray[Any], entries: Sequence[str | None]) -> pa.Array:
+    """Return the column `entries[indices]`. Entries may repeat or be None."""
+    distinct = pa.array(entries, pa.string()).dictionary_encode()
+    return pa.DictionaryArray.from_arrays(
+        distinct.indices.take(indices), distinct.dictionary, safe=False
+    )
+
+
+def with_plain_text(table: pa.Table) -> pa.Table:
+    """Decode the text columns, so that tables from different blocks can be grouped together."""
+    fields = [
+        field.with_type(pa.string()) if field.type == TEXT else field for field in table.schema
+    ]
+    return table.cast(pa.schema(fields))
+
+
+def concat(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables).unify_dictionaries().combine_chunks()
+
+
+def replace(table: pa.Table, **columns: Any) -> pa.Table:
+    for name, column in columns.items():
+        index = table.schema.get_field_index(name)
+        field = table.field(index)
+        array = column if isinstance(column, pa.Array) else pa.array(column, field.type)
+        table = table.set_column(index, field, array)
+    return table
+
+
+def keep(table: pa.Table, mask: Mask) -> pa.Table:
+    return table if mask.all() else table.filter(mask)
+
+
+def group_starts(*keys: npt.NDArray[Any]) -> Ints:
+    """Return the first row of each run of equal keys."""
+    changes = np.zeros(len(keys[0]), dtype=bool)
+    changes[:1] = True
+    for key in keys:
+        changes[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(changes)

@@ -1,0 +1,13 @@
+"""How a collector is set up."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    database: str = field(default="sqlite:///traces.db", repr=False)
+    host: str = "127.0.0.1"
+    port: int = 8470
+    token: str | None = field(default=None, repr=False)
+    perfetto_url: str = "https://ui.perfetto.dev"
+    allowed_hosts: tuple[str, ...] = ()

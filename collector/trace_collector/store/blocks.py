@@ -1,0 +1,71 @@
+"""Turns decoded head rows into blocks: sorted Parquet files with their rollups and bounds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trace_collector.formats import parquet
+from trace_collector.model import rollups
+from trace_collector.model.selection import Extent
+from trace_collector.model.tables import keep, values
+
+BLOCK_EVENTS = 250_000
+SPANS_PART, COUNTERS_PART = "spans", "counters"
+_MIN_LONG_SPAN_NS = 60 * 10**9
+
+
+@dataclass(frozen=True)
+class Block:
+    extent: Extent
+    span_count: int
+    counter_count: int
+    parts: dict[str, bytes]
+
+
+def build(spans: pa.Table, counters: pa.Table, *, nested: bool) -> list[Block]:
+    """Spans that are not nested yet get no rollups, and keep the order that they came in."""
+    if not nested:
+        return [_block(spans, counters, {})]
+    long = _are_long(spans)
+    groups = [(keep(spans, ~long), counters)]
+    if long.any():  # In an ordinary block, one would make every window before it read that block.
+        groups.append((spans.filter(long), counters.slice(0, 0)))
+    result = []
+    for group, samples in groups:
+        group = in_export_order(group)
+        summaries = {rollup.name: rollup.compute(group, None) for rollup in rollups.ALL}
+        result.append(_block(group, samples, summaries))
+    return result
+
+
+def in_export_order(spans: pa.Table) -> pa.Table:
+    """Sort by stream and start, a parent before its child."""
+    keys = [values(spans, name) for name in ("depth", "start_ns", "stream")]
+    return spans.take(np.lexsort(keys))
+
+
+def _are_long(spans: pa.Table) -> np.ndarray:
+    durations = values(spans, "dur_ns")
+    if not len(spans):
+        return np.zeros(0, bool)
+    ends = values(spans, "start_ns") + durations
+    long: np.ndarray = durations > max(_MIN_LONG_SPAN_NS, int(ends.max()) - int(ends.min()))
+    return long if not long.all() else ~long
+
+
+def _block(spans: pa.Table, counters: pa.Table, summaries: dict[str, pa.Table]) -> Block:
+    counters = counters.sort_by("stream")
+    starts, times = values(spans, "start_ns"), values(counters, "time_ns")
+    extent = Extent.of(
+        np.concatenate([values(spans, "stream"), values(counters, "stream")]),
+        np.concatenate([starts, times]),
+        np.concatenate([starts + values(spans, "dur_ns"), times]),
+        np.concatenate([values(spans, "step"), values(counters, "step")]),
+    )
+    parts = {name: parquet.encode(table) for name, table in summaries.items() if len(table)}
+    if len(spans):
+        parts[SPANS_PART] = parquet.encode_spans(spans)
+    if len(counters):
+        parts[COUNTERS_PART] = parquet.encode(counters)
+    return Block(extent, len(spans), len(counters), parts)

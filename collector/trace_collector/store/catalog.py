@@ -1,0 +1,116 @@
+"""Runs and streams as rows: loading, locking, saving and deleting them."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from trace_collector.errors import NotFound
+from trace_collector.model.runs import Run, Stream, number_attempts
+from trace_collector.store import schema
+from trace_collector.store.database import Database
+from trace_collector.store.schema import runs, streams
+
+_MAX_BOUND_VALUES = 900
+_STORED = [field.name for field in dataclasses.fields(Stream) if field.name in streams.c]
+_BULKY = ("received", "open_spans", "details")
+
+_SELECT_RUN = sa.select(runs).where(runs.c.id == sa.bindparam("run"))
+_LOCK_RUN = _SELECT_RUN.with_for_update()
+_UPDATE_RUN = runs.update().where(runs.c.id == sa.bindparam("run"))
+_OF_RUN = streams.c.run_id == sa.bindparam("run")
+_SELECT_STREAMS = sa.select(*(streams.c[name] for name in _STORED)).where(_OF_RUN)
+_SELECT_SOME_STREAMS = _SELECT_STREAMS.where(streams.c.id.in_(sa.bindparam("ids", expanding=True)))
+_UPDATE_STREAM = streams.update().where(_OF_RUN, streams.c.id == sa.bindparam("stream"))
+
+
+def load_run(connection: sa.Connection, run_id: str) -> tuple[Run, list[Stream]]:
+    row = connection.execute(_SELECT_RUN, {"run": run_id}).first()
+    if row is None:
+        raise _unknown(run_id)
+    found = [Stream(**row._mapping) for row in connection.execute(_SELECT_STREAMS, {"run": run_id})]
+    number_attempts(found)
+    return Run(**row._mapping), sorted(found, key=lambda stream: stream.sort_key)
+
+
+def list_runs(
+    database: Database, limit: int | None, offset: int
+) -> tuple[list[tuple[Run, list[Stream]]], int]:
+    """Return a page of runs, newest first, with streams that lack their details; and the total."""
+    newest_first = sa.select(runs).order_by(runs.c.created_ns.desc(), runs.c.id)
+    light = sa.select(streams.c.run_id, *(streams.c[n] for n in _STORED if n not in _BULKY))
+    by_run = defaultdict(list)
+    with database.read() as connection:
+        total = connection.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()
+        rows = connection.execute(newest_first.limit(limit).offset(offset))
+        page = [Run(**row._mapping) for row in rows]
+        for ids in in_chunks([run.id for run in page]):
+            for row in connection.execute(light.where(streams.c.run_id.in_(ids))):
+                fields = dict(row._mapping)
+                by_run[fields.pop("run_id")].append(Stream(**fields))
+    for found in by_run.values():
+        number_attempts(found)
+    return [(run, by_run[run.id]) for run in page], total
+
+
+def lock_run(connection: sa.Connection, run_id: str) -> Run | None:
+    """Every change to a run takes this lock first, which is all that replicas need to agree."""
+    row = connection.execute(_LOCK_RUN, {"run": run_id}).first()
+    return None if row is None else Run(**row._mapping)
+
+
+def lock_or_create_run(database: Database, connection: sa.Connection, run_id: str) -> Run:
+    while (run := lock_run(connection, run_id)) is None:
+        now = time.time_ns()
+        # Ids count on from the time, so a run that was deleted and begun again never reuses one.
+        connection.execute(database.insert_if_absent(runs), vars(Run(run_id, now, now // 1000)))
+    return run
+
+
+def save_run(connection: sa.Connection, run: Run) -> None:
+    changing = ("next_id", "origin_ns", "name", "tags", "stream_count")
+    connection.execute(_UPDATE_RUN, {"run": run.id} | {n: getattr(run, n) for n in changing})
+
+
+def load_streams(connection: sa.Connection, run_id: str, ids: Collection[str]) -> dict[str, Stream]:
+    return {
+        row.id: Stream(**row._mapping)
+        for chunk in in_chunks(list(ids))
+        for row in connection.execute(_SELECT_SOME_STREAMS, {"run": run_id, "ids": chunk})
+    }
+
+
+def save_streams(
+    connection: sa.Connection, run_id: str, new: Sequence[Stream], changed: Sequence[Stream]
+) -> None:
+    def fields(stream: Stream) -> dict[str, Any]:
+        return {name: getattr(stream, name) for name in _STORED if name != "id"}
+
+    if new:
+        rows = [fields(stream) | {"run_id": run_id, "id": stream.id} for stream in new]
+        connection.execute(streams.insert(), rows)
+    if changed:
+        rows = [fields(stream) | {"run": run_id, "stream": stream.id} for stream in changed]
+        connection.execute(_UPDATE_STREAM, rows)
+
+
+def delete_run(database: Database, run_id: str) -> None:
+    with database.write() as connection:
+        if lock_run(connection, run_id) is None:
+            raise _unknown(run_id)
+        for table in schema.metadata.tables.values():
+            key = table.c.id if table is runs else table.c.run_id
+            connection.execute(table.delete().where(key == run_id))
+    database.release_space()
+
+
+def in_chunks(items: list[Any]) -> Iterator[list[Any]]:
+    for start in range(0, len(items), _MAX_BOUND_VALUES):
+        yield items[start : start + _MAX_BOUND_VALUES]
+
+
+def _unknown(run_id: str) -> NotFound:
+    return NotFound(f"there is no run {run_id!r}; GET /runs lists those that exist")

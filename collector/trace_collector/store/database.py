@@ -1,0 +1,170 @@
+"""Connections and transactions, with the differences between SQLite and Postgres kept here."""
+
+import contextlib
+import logging
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from trace_collector.errors import InvalidInput, Unavailable
+
+log = logging.getLogger(__name__)
+
+READ_CONNECTIONS = 8
+_WAIT_SECONDS = 10
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "nfs4",
+    "lustre",
+    "gpfs",
+    "cifs",
+    "smb3",
+    "beegfs",
+    "ceph",
+    "wekafs",
+)
+_OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+_POSTGRES_READ_ONLY = "25006"
+
+
+class Database:
+    def __init__(self, address: str) -> None:
+        self.url = _parse(address)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        if self.is_sqlite:
+            _prepare_folder(Path(self.url.database or ""))
+            # One connection writes and checkpoints: two at once can corrupt SQLite before 3.51.3.
+            self._writer = self._sqlite_engine(1, _WRITER_PRAGMAS, "BEGIN IMMEDIATE")
+            self._readers = self._sqlite_engine(READ_CONNECTIONS, ["query_only=ON"], "BEGIN")
+        else:
+            self._writer = self._postgres_engine(4, "READ COMMITTED")
+            self._readers = self._postgres_engine(READ_CONNECTIONS, "REPEATABLE READ")
+
+    def __str__(self) -> str:
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        with _reporting_outages(), self._writer.begin() as connection:
+            yield connection
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """Everything read in the block is from one moment."""
+        with _reporting_outages(), self._readers.begin() as connection:
+            yield connection
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Executable:
+        return (sqlite if self.is_sqlite else postgresql).insert(table).on_conflict_do_nothing()  # type: ignore[no-any-return]
+
+    def release_space(self) -> None:
+        """Give freed pages back to the file system. Postgres's autovacuum does this by itself."""
+        if not self.is_sqlite:
+            return
+        with _reporting_outages(), contextlib.closing(self._writer.raw_connection()) as connection:
+            driver: Any = connection.driver_connection
+            try:  # Readers are not waited for, since that would hold up ingest.
+                driver.executescript(
+                    "PRAGMA incremental_vacuum(16384); PRAGMA busy_timeout=0;"
+                    "PRAGMA wal_checkpoint(TRUNCATE);"
+                )
+            except sqlite3.OperationalError as error:
+                log.warning("could not release free space: %s", error)
+            finally:
+                driver.execute(f"PRAGMA busy_timeout={_WAIT_SECONDS * 1000}")
+
+    def close(self) -> None:
+        self._readers.dispose()
+        self._writer.dispose()
+
+    def _engine(self, connections: int, **options: Any) -> sa.Engine:
+        return sa.create_engine(
+            self.url,
+            pool_size=connections,
+            pool_timeout=_WAIT_SECONDS,
+            hide_parameters=True,
+            json_serializer=lambda value: orjson.dumps(value).decode(),
+            json_deserializer=orjson.loads,
+            **options,
+        )
+
+    def _postgres_engine(self, connections: int, isolation: str) -> sa.Engine:
+        options = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "client_encoding": "utf8"}
+        return self._engine(
+            connections,
+            isolation_level=isolation,
+            pool_pre_ping=True,
+            connect_args={
+                # Without prepared statements, PgBouncer's transaction mode works as it comes.
+                "prepare_threshold": None,
+                **{name: value for name, value in options.items() if name not in self.url.query},
+            },
+        )
+
+    def _sqlite_engine(self, connections: int, pragmas: list[str], begin: str) -> sa.Engine:
+        engine = self._engine(connections, max_overflow=0, connect_args={"timeout": _WAIT_SECONDS})
+
+        @sa.event.listens_for(engine, "connect")
+        def configure(connection: sqlite3.Connection, _: object) -> None:
+            connection.isolation_level = None  # The driver would leave reads and DDL outside BEGIN.
+            for pragma in pragmas:
+                connection.execute(f"PRAGMA {pragma}")
+
+        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+        return engine
+
+
+_WRITER_PRAGMAS = [
+    "auto_vacuum=INCREMENTAL",  # Takes effect only if it comes before WAL.
+    "journal_mode=WAL",
+    "synchronous=FULL",  # An acknowledged batch survives a power cut.
+    "secure_delete=OFF",  # Some builds would overwrite every sealed head row with zeros.
+    "journal_size_limit=16777216",
+]
+
+
+@contextlib.contextmanager
+def _reporting_outages() -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+        cause = getattr(error, "orig", None) or error
+        is_outage = isinstance(error, _OUTAGES) or type(cause) is sqlite3.DatabaseError
+        if not (is_outage or getattr(cause, "sqlstate", None) == _POSTGRES_READ_ONLY):
+            raise
+        reason = str(cause).strip().partition("\n")[0]
+        raise Unavailable(f"the database is unavailable: {reason}") from error
+
+
+def _parse(address: str) -> sa.URL:
+    expected = "it must look like sqlite:///traces.db or postgresql://user:password@host/database"
+    try:
+        url = sa.make_url(address.strip())
+    except (sa.exc.ArgumentError, ValueError):
+        raise InvalidInput(f"the database URL cannot be read; {expected}") from None
+    backend = url.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if backend != "sqlite":
+        raise InvalidInput(f"{backend!r} databases are not supported; {expected}")
+    if url.host or url.database in (None, "", ":memory:"):
+        raise InvalidInput(f"the SQLite URL needs a file after three slashes; {expected}")
+    return url.set(drivername="sqlite", database=str(Path(url.database or "").expanduser()))
+
+
+def _prepare_folder(file: Path) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInput(f"the database's folder cannot be created: {error}") from None
+    with contextlib.suppress(OSError, ValueError):
+        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
+        holders = [mount for mount in mounts if file.resolve().is_relative_to(mount[0])]
+        kind = max(reversed(holders), key=lambda mount: len(mount[0]))[1]
+        if kind in _NETWORK_FILE_SYSTEMS:
+            log.warning("%s is on %s, where SQLite is unsafe; use a local disk", file, kind)

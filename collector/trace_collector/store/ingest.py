@@ -1,0 +1,133 @@
+"""Stores writes in the head. All that are waiting share one commit."""
+
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import Future
+from typing import Any
+
+import sqlalchemy as sa
+
+from trace_collector.errors import CollectorError, Unavailable
+from trace_collector.model.runs import Stream
+from trace_collector.store import catalog
+from trace_collector.store.database import Database
+from trace_collector.store.schema import head
+from trace_collector.store.writes import Write
+
+log = logging.getLogger(__name__)
+
+_MAX_GROUP = 512
+_INSERT_HEAD = head.insert()
+
+# The future says, once the commit is durable, whether the write was new.
+_Job = tuple[Write, "Future[bool]"]
+
+
+class Ingester:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._is_failing = False
+        self._thread = threading.Thread(target=self._run, name="ingester", daemon=True)
+        self._thread.start()
+
+    def submit(self, write: Write) -> "Future[bool]":
+        result: Future[bool] = Future()
+        self._jobs.put((write, result))
+        return result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            taken = [self._jobs.get()]
+            while len(taken) < _MAX_GROUP and not self._jobs.empty():
+                taken.append(self._jobs.get())
+            jobs = [job for job in taken if job and job[1].set_running_or_notify_cancel()]
+            if jobs:
+                self._settle(jobs)
+            if None in taken:
+                return
+            del taken, jobs  # Or their bodies would stay in memory until the next write.
+
+    def _settle(self, jobs: list[_Job]) -> None:
+        try:
+            were_new = self._commit([write for write, _ in jobs])
+        except Exception as error:
+            if len(jobs) > 1 and not isinstance(error, Unavailable):
+                half = len(jobs) // 2  # One bad write must not fail the others.
+                self._settle(jobs[:half])
+                self._settle(jobs[half:])
+                return
+            if isinstance(error, Unavailable) and not self._is_failing:
+                self._is_failing = True
+                log.warning("refusing writes for now, because %s", error)
+            elif not isinstance(error, CollectorError):
+                log.exception("a write failed")
+            for _, result in jobs:
+                result.set_exception(error)
+            return
+        if self._is_failing:
+            self._is_failing = False
+            log.info("accepting writes again")
+        for (_, result), was_new in zip(jobs, were_new, strict=True):
+            result.set_result(was_new)
+
+    def _commit(self, writes: list[Write]) -> list[bool]:
+        by_run = defaultdict(list)
+        for write in writes:
+            by_run[write.run_id].append(write)
+        outcomes = {}
+        with self._database.write() as connection:
+            for run_id in sorted(by_run):  # One order of locking, so replicas cannot deadlock.
+                outcomes[run_id] = iter(self._store(connection, run_id, by_run[run_id]))
+        return [next(outcomes[write.run_id]) for write in writes]
+
+    def _store(self, connection: sa.Connection, run_id: str, writes: list[Write]) -> list[bool]:
+        run, now = catalog.lock_or_create_run(self._database, connection, run_id), time.time_ns()
+        known = catalog.load_streams(connection, run_id, {write.stream_id for write in writes})
+        new: dict[str, Stream] = {}
+        rows: list[dict[str, Any]] = []
+        were_new = []
+        for write in writes:
+            stream = known.get(write.stream_id) or new.get(write.stream_id)
+            if stream is None:
+                stream = new[write.stream_id] = Stream(
+                    write.stream_id, run.stream_count, write.source
+                )
+                run.stream_count += 1
+            payloads = write.apply(connection, run, stream)
+            were_new.append(payloads is not None)
+            if payloads is not None:
+                stream.heard_ns = now
+            for payload in payloads or ():
+                if (extent := payload.extent) is None:
+                    continue
+                stream.cover(extent.first_ns, extent.last_ns)
+                stream.span_count += payload.span_count
+                stream.counter_count += payload.counter_count
+                rows.append(
+                    {
+                        **vars(extent),
+                        "run_id": run_id,
+                        "id": run.take_id(),
+                        "first_stream": stream.number,
+                        "last_stream": stream.number,
+                        "nested": stream.is_nested,
+                        "event_count": payload.span_count + payload.counter_count,
+                        "received_ns": now,
+                        "body": payload.body,
+                    }
+                )
+            if run.origin_ns is None:
+                run.origin_ns = stream.first_ns
+        if rows:
+            connection.execute(_INSERT_HEAD, rows)
+        catalog.save_streams(connection, run_id, list(new.values()), list(known.values()))
+        catalog.save_run(connection, run)
+        return were_new

@@ -1,0 +1,189 @@
+"""Reads the selected part of a run as a series of tables, none much larger than a block."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from trace_collector.errors import NotFound, UnsupportedVersion
+from trace_collector.formats import parquet, wire
+from trace_collector.model import tables
+from trace_collector.model.plain_spans import nest_stream
+from trace_collector.model.rollups import Rollup
+from trace_collector.model.runs import Stream, open_span_table
+from trace_collector.model.selection import Extent, Filters, Selection
+from trace_collector.model.tables import keep, values
+from trace_collector.store import catalog, schema
+from trace_collector.store.blocks import BLOCK_EVENTS, COUNTERS_PART, SPANS_PART, in_export_order
+from trace_collector.store.database import Database
+
+_FILTERED_ON = ("stream", "step", "start_ns", "dur_ns")
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A block's or head row's entry."""
+
+    extent: Extent
+    row: sa.Row[Any]
+
+
+class RunView:
+    """A run as it was at one moment. Blocks never change, so they are fetched only when needed."""
+
+    def __init__(self, database: Database, run_id: str, filters: Filters) -> None:
+        self._database = database
+        with database.read() as connection:
+            self.run, self.all_streams = catalog.load_run(connection, run_id)
+            self.selection = filters.resolve(self.run, self.all_streams)
+            self._blocks = self._pick(connection, schema.blocks)
+            self._head = self._pick(connection, schema.head)
+        if any(block.row.format_version > parquet.VERSION for block in self._blocks):
+            raise UnsupportedVersion("the run has blocks from a newer collector; upgrade this one")
+        self.streams = [stream for stream in self.all_streams if filters.admits(stream)]
+        self.origin_ns = self.run.origin_ns or 0
+
+    def again(self, filters: Filters) -> "RunView":
+        return RunView(self._database, self.run.id, filters)
+
+    def time_bounds(self) -> tuple[int, int]:
+        """Return the first and last instant of the window in which the streams were alive."""
+        firsts = [stream.first_ns for stream in self.streams if stream.first_ns is not None]
+        lasts = [stream.last_ns for stream in self.streams if stream.last_ns is not None]
+        first = max(min(firsts, default=0), self.selection.start_ns)
+        return first, max(min(max(lasts, default=0), self.selection.end_ns), first)
+
+    def spans(
+        self,
+        columns: Sequence[str] | None = None,
+        worth_reading: Callable[[Extent], bool] = lambda _: True,
+    ) -> Iterator[pa.Table]:
+        """Yield open and finished spans, each parent before any identical child.
+
+        Tables may have more columns than were asked for.
+        """
+        wanted = None if columns is None else list(dict.fromkeys([*_FILTERED_ON, *columns]))
+        yield from self._selected(open_span_table([s for s in self.streams if s.is_nested]))
+        for block in self._blocks:
+            if block.row.nested and block.row.span_count and worth_reading(block.extent):
+                yield from self._selected(self._block_spans(block, wanted))
+        for spans in self._unsealed_spans():
+            yield from self._selected(spans)
+
+    def counters(self) -> Iterator[pa.Table]:
+        sealed = (
+            parquet.decode(self._required_part(block, COUNTERS_PART))
+            for block in self._blocks
+            if block.row.counter_count and self.selection.touches(block.extent)
+        )
+        for source in (sealed, (counters for _, counters in _decoded(self._head))):
+            for counters in source:
+                if len(selected := keep(counters, self.selection.counter_mask(counters))):
+                    yield selected
+
+    def rollups(self, rollup: Rollup, *, with_open_spans: bool = False) -> Iterator[pa.Table]:
+        """Yield stored rollups where they answer exactly, and fresh ones for the rest."""
+
+        def computed(spans: pa.Table) -> Iterator[pa.Table]:
+            if not with_open_spans:
+                spans = keep(spans, ~values(spans, "unfinished"))
+            for selected in self._selected(spans):
+                yield rollup.compute(selected, self.selection)
+
+        yield from computed(open_span_table([s for s in self.streams if s.is_nested]))
+        for block in self._blocks:
+            if not (block.row.nested and block.row.span_count):
+                continue
+            if not self.selection.covers(block.extent, every_stream=not rollup.has_streams):
+                yield from computed(self._block_spans(block, None))
+            elif (data := self._part(block, rollup.name)) is not None:
+                stored = parquet.decode(data)
+                yield (
+                    keep(stored, self.selection.stream_mask(stored))
+                    if rollup.has_streams
+                    else stored
+                )
+        for spans in self._unsealed_spans():
+            yield from computed(spans)
+
+    def _pick(self, connection: sa.Connection, table: sa.Table) -> list[_Stored]:
+        selection, columns = self.selection, table.c
+        if not selection.streams:
+            return []
+        in_window = [columns.first_ns < selection.end_ns, columns.last_ns >= selection.start_ns]
+        if selection.steps:
+            in_window.append(columns.last_step >= selection.steps[0][0])
+            in_window.append(columns.first_step <= selection.steps[-1][1])
+        query = sa.select(table).where(
+            columns.run_id == self.run.id,
+            columns.last_stream >= selection.streams[0][0],
+            columns.first_stream <= selection.streams[-1][1],
+            # Nesting on reading needs the spans outside the window too.
+            sa.or_(sa.not_(columns.nested), sa.and_(*in_window)),
+        )
+        found = [
+            _Stored(Extent(*(row._mapping[name] for name in schema.EXTENT)), row)
+            for row in connection.execute(query.order_by(columns.id))
+        ]
+        any_time = Selection(selection.streams)
+        return [s for s in found if (selection if s.row.nested else any_time).touches(s.extent)]
+
+    def _selected(self, spans: pa.Table) -> Iterator[pa.Table]:
+        if len(selected := keep(spans, self.selection.span_mask(spans))):
+            yield selected
+
+    def _unsealed_spans(self) -> Iterator[pa.Table]:
+        """Yield the spans that have no stored rollup: the head's, and plain events."""
+        for spans, _ in _decoded([row for row in self._head if row.row.nested]):
+            yield in_export_order(spans)
+        blocks, rows = _unnested_by_stream(self._blocks), _unnested_by_stream(self._head)
+        for stream in self.streams:
+            if not stream.is_nested:
+                yield from self._plain_spans(stream, blocks[stream.number], rows[stream.number])
+
+    def _plain_spans(
+        self, stream: Stream, blocks: list[_Stored], rows: list[_Stored]
+    ) -> Iterator[pa.Table]:
+        parts = [open_span_table([stream])]
+        parts += [self._block_spans(block, None) for block in blocks if block.row.span_count]
+        parts += [spans for spans, _ in _decoded(rows)]
+        nested = nest_stream(tables.concat(parts), stream.details.get("lane_names", {}))
+        nested = in_export_order(nested)
+        for start in range(0, len(nested), BLOCK_EVENTS):
+            yield nested.slice(start, BLOCK_EVENTS)
+
+    def _block_spans(self, block: _Stored, columns: Sequence[str] | None) -> pa.Table:
+        return parquet.decode_spans(self._required_part(block, SPANS_PART), columns)
+
+    def _part(self, block: _Stored, part: str) -> bytes | None:
+        key = {"run_id": self.run.id, "block_id": block.row.id, "part": part}
+        query = sa.select(schema.block_parts.c.data).filter_by(**key)
+        with self._database.read() as connection:
+            data: bytes | None = connection.scalar(query)
+        return data
+
+    def _required_part(self, block: _Stored, part: str) -> bytes:
+        if (data := self._part(block, part)) is None:
+            raise NotFound(f"run {self.run.id!r} was deleted while it was being read")
+        return data
+
+
+def _unnested_by_stream(entries: Sequence[_Stored]) -> defaultdict[int, list[_Stored]]:
+    by_stream = defaultdict(list)
+    for entry in entries:
+        if not entry.row.nested:
+            by_stream[entry.extent.first_stream].append(entry)
+    return by_stream
+
+
+def _decoded(rows: Sequence[_Stored]) -> Iterator[tuple[pa.Table, pa.Table]]:
+    group, events = [], 0
+    for entry in rows:
+        group.append((entry.extent.first_stream, entry.row.body))
+        events += entry.row.event_count
+        if events >= BLOCK_EVENTS or entry is rows[-1]:
+            yield wire.to_tables(group)
+            group, events = [], 0

@@ -1,0 +1,87 @@
+"""The tables as the newest migration leaves them. The run's id leads every key."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+EXTENT = ("first_stream", "last_stream", "first_ns", "last_ns", "first_step", "last_step")
+
+
+def _required(kind: type, *names: str) -> list[Column[object]]:
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+def _key(**kinds: type) -> list[Column[object]]:
+    return [
+        Column(name, kind, primary_key=True, autoincrement=False) for name, kind in kinds.items()
+    ]
+
+
+runs = Table(
+    "runs",
+    metadata,
+    *_key(id=Text),
+    *_required(BigInteger, "created_ns", "next_id"),
+    Column("origin_ns", BigInteger),
+    Column("name", Text),
+    *_required(JSON, "tags"),
+    *_required(Integer, "stream_count"),
+    Index("runs_by_age", "created_ns"),
+)
+
+streams = Table(
+    "streams",
+    metadata,
+    *_key(run_id=Text, id=Text),
+    *_required(Integer, "number", "rank", "restart_count"),
+    *_required(Text, "source", "role", "state"),
+    *_required(Boolean, "helper"),
+    Column("first_ns", BigInteger),
+    Column("last_ns", BigInteger),
+    *_required(BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
+    *_required(JSON, "received", "open_spans", "details"),
+)
+
+# Batches as they arrived, until they are sealed.
+head = Table(
+    "head",
+    metadata,
+    *_key(run_id=Text, id=BigInteger),
+    *_required(Boolean, "nested"),
+    *_required(BigInteger, *EXTENT, "event_count", "received_ns"),
+    *_required(LargeBinary, "body"),
+)
+
+blocks = Table(
+    "blocks",
+    metadata,
+    *_key(run_id=Text, id=BigInteger),
+    *_required(Integer, "format_version"),
+    *_required(Boolean, "nested"),
+    *_required(BigInteger, *EXTENT, "span_count", "counter_count"),
+)
+
+# A block's Parquet files: its spans, its counters and each rollup. Empty ones are left out.
+block_parts = Table(
+    "block_parts",
+    metadata,
+    *_key(run_id=Text, block_id=BigInteger, part=Text),
+    *_required(LargeBinary, "data"),
+)
+
+idempotency_keys = Table(
+    "idempotency_keys",
+    metadata,
+    *_key(run_id=Text, key_digest=Text),
+    *_required(Text, "body_digest"),
+)

@@ -1,0 +1,159 @@
+"""Moves head rows into blocks, in the background."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from trace_collector.errors import Unavailable
+from trace_collector.formats import parquet, wire
+from trace_collector.model.runs import SILENCE_NS
+from trace_collector.store import blocks, catalog, schema
+from trace_collector.store.blocks import BLOCK_EVENTS
+from trace_collector.store.database import Database
+from trace_collector.store.schema import head, streams
+
+log = logging.getLogger(__name__)
+
+_MAX_HEAD_ROWS = 1000
+_MAX_HEAD_AGE_NS = 120 * 10**9
+_MAX_SEALED_BYTES = 32 * 2**20
+_POLL_SECONDS = 0.5
+_SHUTDOWN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class _Pile:
+    """Head rows that may share a block: a run's nested ones, or those of one other stream."""
+
+    run_id: str
+    unnested_stream: int | None
+    is_full: bool
+
+
+class _Overtaken(Exception):
+    """Another replica sealed the rows first, or the run was deleted."""
+
+
+class Sealer:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="sealer", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def seal(self, *, everything: bool = False) -> bool:
+        """Make one block of each pile that is due, and return whether there was any."""
+        sealed, went_quiet = False, False
+        for pile in self._due_piles(everything):
+            try:
+                self._seal_pile(pile)
+            except _Overtaken:
+                continue
+            except Unavailable:
+                raise
+            except Exception:  # The rows stay readable, and other runs must not be held up.
+                log.exception("could not seal run %s", pile.run_id)
+                continue
+            sealed, went_quiet = True, went_quiet or not pile.is_full
+        if went_quiet:
+            self._database.release_space()
+        return sealed
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
+            while not self._stopping.is_set() and self._try_to_seal(everything=False):
+                pass
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while time.monotonic() < deadline and self._try_to_seal(everything=True):
+            pass
+
+    def _try_to_seal(self, everything: bool) -> bool:
+        try:
+            return self.seal(everything=everything)
+        except Unavailable as error:
+            log.debug("sealing waits, because %s", error)
+        except Exception:
+            log.exception("sealing failed")
+        return False
+
+    def _due_piles(self, everything: bool) -> list[_Pile]:
+        now = time.time_ns()
+        unnested = sa.case((head.c.nested, sa.null()), else_=head.c.first_stream).label("unnested")
+        is_live = sa.exists().where(
+            streams.c.run_id == head.c.run_id,
+            streams.c.state == "running",
+            streams.c.heard_ns > now - SILENCE_NS,
+        )
+        totals = (sa.func.count(), sa.func.sum(head.c.event_count), sa.func.min(head.c.received_ns))
+        query = sa.select(head.c.run_id, unnested, *totals, is_live).group_by(
+            head.c.run_id, unnested
+        )
+        with self._database.read() as connection:
+            found = connection.execute(query).all()
+        return [
+            _Pile(run_id, stream, is_full)
+            for run_id, stream, rows, events, oldest, live in found
+            if (is_full := events >= BLOCK_EVENTS or rows >= _MAX_HEAD_ROWS)
+            or everything
+            or not live
+            or now - oldest > _MAX_HEAD_AGE_NS
+        ]
+
+    def _seal_pile(self, pile: _Pile) -> None:
+        nested = pile.unnested_stream is None
+        ids, bodies = self._oldest_rows(pile)
+        built = blocks.build(*wire.to_tables(bodies), nested=nested)
+        with self._database.write() as connection:
+            run = catalog.lock_run(connection, pile.run_id)
+            of_run = head.delete().where(head.c.run_id == pile.run_id)
+            deleted = sum(
+                connection.execute(of_run.where(head.c.id.in_(chunk))).rowcount
+                for chunk in catalog.in_chunks(ids)
+            )
+            if run is None or deleted != len(ids):
+                raise _Overtaken
+            for block in built:
+                key = {"run_id": run.id, "id": run.take_id()}
+                fields = {"span_count": block.span_count, "counter_count": block.counter_count}
+                fields |= {
+                    "nested": nested,
+                    "format_version": parquet.VERSION,
+                    **vars(block.extent),
+                }
+                connection.execute(schema.blocks.insert(), key | fields)
+                parts = [
+                    {"run_id": run.id, "block_id": key["id"], "part": part, "data": data}
+                    for part, data in block.parts.items()
+                ]
+                connection.execute(schema.block_parts.insert(), parts)
+            catalog.save_run(connection, run)
+
+    def _oldest_rows(self, pile: _Pile) -> tuple[list[int], list[tuple[int, bytes]]]:
+        in_pile = [head.c.run_id == pile.run_id, head.c.nested == (pile.unnested_stream is None)]
+        if pile.unnested_stream is not None:
+            in_pile.append(head.c.first_stream == pile.unnested_stream)
+        sizes = sa.select(head.c.id, head.c.event_count, sa.func.length(head.c.body))
+        ids, events, size = [], 0, 0
+        with self._database.read() as connection:
+            oldest = sizes.where(*in_pile).order_by(head.c.id).limit(_MAX_HEAD_ROWS)
+            for row_id, event_count, length in connection.execute(oldest).all():
+                if events >= BLOCK_EVENTS or size >= _MAX_SEALED_BYTES:
+                    break
+                ids.append(row_id)
+                events, size = events + event_count, size + length
+            if not ids:
+                raise _Overtaken
+            rows = sa.select(head.c.first_stream, head.c.body).where(*in_pile, head.c.id <= ids[-1])
+            return ids, [
+                (stream, body) for stream, body in connection.execute(rows.order_by(head.c.id))
+            ]

@@ -1,0 +1,49 @@
+"""The store as the rest of the collector sees it."""
+
+from concurrent.futures import Future
+
+from trace_collector.model.runs import Run, Stream
+from trace_collector.model.selection import Filters
+from trace_collector.store import catalog
+from trace_collector.store.database import Database
+from trace_collector.store.ingest import Ingester
+from trace_collector.store.migrate import migrate
+from trace_collector.store.reading import RunView
+from trace_collector.store.sealing import Sealer
+from trace_collector.store.writes import Write
+
+
+class Store:
+    """Opening a store migrates its database. Sealing begins with `sealer.start()`."""
+
+    def __init__(self, database_url: str) -> None:
+        self.database = Database(database_url)
+        try:
+            self.revision = migrate(self.database)
+        except BaseException:
+            self.database.close()
+            raise
+        self.sealer = Sealer(self.database)
+        self._ingester = Ingester(self.database)
+
+    def write(self, write: Write) -> "Future[bool]":
+        """The future says, once the write is durable, whether it was new."""
+        return self._ingester.submit(write)
+
+    def view(self, run_id: str, filters: Filters) -> RunView:
+        return RunView(self.database, run_id, filters)
+
+    def run(self, run_id: str) -> tuple[Run, list[Stream]]:
+        with self.database.read() as connection:
+            return catalog.load_run(connection, run_id)
+
+    def runs(self, limit: int | None, offset: int) -> tuple[list[tuple[Run, list[Stream]]], int]:
+        return catalog.list_runs(self.database, limit, offset)
+
+    def delete_run(self, run_id: str) -> None:
+        catalog.delete_run(self.database, run_id)
+
+    def close(self) -> None:
+        self._ingester.close()
+        self.sealer.close()
+        self.database.close()

@@ -1,0 +1,160 @@
+"""What a batch, or a request of plain events, changes in its run and stream."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from trace_collector.errors import Conflict, TooLarge
+from trace_collector.formats import chrome_events
+from trace_collector.formats.chrome_events import Events
+from trace_collector.formats.wire import Payload
+from trace_collector.formats.wire_header import Header, OpenSpan
+from trace_collector.model import limits, ranges
+from trace_collector.model.pairing import Mark, pair
+from trace_collector.model.runs import Run, Stream
+from trace_collector.store.schema import idempotency_keys
+
+_MAX_RUN_TAGS = 256
+_MAX_DEVICES = 256
+_MAX_LANE_NAMES = 10_000
+_MAX_WAITING_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class BatchWrite:
+    run_id: str
+    header: Header
+    payload: Payload
+    source: Literal["client"] = "client"
+
+    @property
+    def stream_id(self) -> str:
+        return self.header.stream.id
+
+    def apply(self, _: sa.Connection, run: Run, stream: Stream) -> list[Payload] | None:
+        """Return the events to store, or None if they have been stored before."""
+        header, offset = self.header, self.header.epoch_offset_ns
+        if ranges.contains(stream.received, header.seq):
+            return None
+        if not stream.received or header.seq > stream.received[-1][1]:
+            self._describe(run, stream)  # Only the newest batch speaks for the stream.
+        stream.received = ranges.merged([*stream.received, (header.seq, header.seq)])
+        stream.cover(header.started_ns + offset, header.cut_ns + offset)
+        devices = stream.details.setdefault("devices", {})
+        for device in (*header.devices, *(span.device for span in header.open_spans)):
+            if device is not None and device.name not in devices:
+                devices[device.name] = device.model_dump(exclude={"name"})
+        if len(devices) > _MAX_DEVICES:
+            raise TooLarge(f"the stream has over {_MAX_DEVICES} memory devices")
+        return [self.payload]
+
+    def _describe(self, run: Run, stream: Stream) -> None:
+        header, said, offset = self.header, self.header.stream, self.header.epoch_offset_ns
+        stream.role, stream.rank, stream.helper = said.role, said.rank, said.helper
+        stream.restart_count, stream.state = said.restart_count, header.state
+        stream.open_spans = [_open_span(span, offset) for span in header.open_spans]
+        stream.dropped_count = sum(count for _, _, count in header.gaps)
+        stream.details |= {
+            **said.model_dump(
+                include={"host", "pid", "local_rank", "world_size", "command", "versions"}
+            ),
+            "overhead": header.overhead and header.overhead.model_dump(),
+            "gaps": [[start + offset, end + offset, count] for start, end, count in header.gaps],
+        }
+        # Where ranks disagree, rank 0 wins, whichever was heard first.
+        leads = said.rank == 0 and not said.helper
+        run.name = (said.run_name or run.name) if leads else (run.name or said.run_name)
+        tags = run.tags | said.run_tags if leads else said.run_tags | run.tags
+        run.tags = dict(sorted(tags.items())[:_MAX_RUN_TAGS])
+
+
+def _open_span(span: OpenSpan, offset: int) -> dict[str, Any]:
+    return {
+        **span.model_dump(exclude={"allocated_bytes", "reserved_bytes"}),
+        "start_ns": span.start_ns + offset,
+        "device": span.device and span.device.name,
+        "allocated_begin": span.allocated_bytes,
+        "reserved_begin": span.reserved_bytes,
+    }
+
+
+@dataclass(frozen=True)
+class EventsWrite:
+    run_id: str
+    role: str
+    rank: int
+    attempt: int
+    complete: Payload  # Spans and counters that need no pairing.
+    events: Events
+    key: str | None
+    body_digest: str
+    source: Literal["events"] = "events"
+
+    @classmethod
+    def parse(
+        cls, run_id: str, role: str, rank: int, attempt: int, body: bytes, key: str | None
+    ) -> "EventsWrite":
+        events = chrome_events.parse(body)
+        complete = chrome_events.pack(events.spans, events.counters)
+        rest = Events(marks=events.marks, lane_names=events.lane_names, skipped=events.skipped)
+        return cls(run_id, role, rank, attempt, complete, rest, key, _digest(body))
+
+    @property
+    def stream_id(self) -> str:
+        return f"events:{_digest(ascii((self.role, self.rank, self.attempt)).encode())}"
+
+    def apply(self, connection: sa.Connection, run: Run, stream: Stream) -> list[Payload] | None:
+        if self._was_seen(connection):
+            return None
+        stream.role, stream.rank, stream.restart_count = self.role, self.rank, self.attempt
+        details = stream.details
+        details["skipped"] = dict(Counter(details.get("skipped")) + self.events.skipped)
+        details["lane_names"] = details.get("lane_names", {}) | self.events.lane_names
+        if len(details["lane_names"]) > _MAX_LANE_NAMES:
+            raise TooLarge(f"the rank has over {_MAX_LANE_NAMES:,} named threads")
+        if not self.events.marks:
+            return [self.complete]
+
+        waiting = [Mark(*fields) for fields in details.get("unmatched", [])]
+        pairs, unmatched = pair([*waiting, *self.events.marks])
+        if len(unmatched) > limits.MAX_OPEN_SPANS or len(ascii(unmatched)) > _MAX_WAITING_BYTES:
+            raise TooLarge(
+                f"the rank would have over {limits.MAX_OPEN_SPANS:,} begin or end events that "
+                f"lack their other half, or over {_MAX_WAITING_BYTES >> 20} MiB of them"
+            )
+        times = [mark.time_ns for mark in self.events.marks]
+        stream.cover(min(times), max(times))
+        details["unmatched"] = [list(mark) for mark in unmatched]
+        stream.open_spans = [_begun(mark) for mark in unmatched if mark.is_begin]
+        spans = [chrome_events.span_between(begin, end) for begin, end in pairs]
+        return [chrome_events.pack(spans, []), self.complete]
+
+    def _was_seen(self, connection: sa.Connection) -> bool:
+        if self.key is None:
+            return False
+        row = {
+            "run_id": self.run_id,
+            "key_digest": _digest(ascii((self.stream_id, self.key)).encode()),
+        }
+        earlier = connection.scalar(sa.select(idempotency_keys.c.body_digest).filter_by(**row))
+        if earlier is None:
+            connection.execute(idempotency_keys.insert(), row | {"body_digest": self.body_digest})
+        elif earlier != self.body_digest:
+            raise Conflict("this Idempotency-Key was already used for a different body")
+        return earlier is not None
+
+
+def _begun(mark: Mark) -> dict[str, Any]:
+    span = chrome_events.span_between(mark, mark)
+    unknown = {"lane": 0, "depth": 0, "device": None, "allocated_begin": 0, "reserved_begin": 0}
+    return span._asdict() | unknown | {"lane_name": span.lane}
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+Write = BatchWrite | EventsWrite

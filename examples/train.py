@@ -1,0 +1,71 @@
+"""Trains a small transformer to continue a counting sequence, on any number of ranks.
+
+TRACE_COLLECTOR_URL=localhost:8470 torchrun --nproc-per-node 2 examples/train.py
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import trace_client as tc
+
+VOCABULARY, LENGTH, WIDTH, BATCH = 256, 64, 128, 8
+
+
+class Transformer(nn.Module):
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        hidden = self.tokens(tokens) + self.positions(torch.arange(LENGTH))
+        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        return self.head(hidden)
+
+
+def sequences(count: int) -> TensorDataset:
+    tokens = (torch.randint(VOCABULARY, (count, 1)) + torch.arange(LENGTH + 1)) % VOCABULARY
+    return TensorDataset(tokens[:, :-1], tokens[:, 1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--layers", type=int, default=4)
+    options = parser.parse_args()
+
+    is_distributed = "RANK" in os.environ
+    if is_distributed:
+        dist.init_process_group("gloo")
+    model = Transformer(options.layers)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    tc.watch(model, optimizer)
+    replica = nn.parallel.DistributedDataParallel(model) if is_distributed else model
+
+    for inputs, targets in DataLoader(sequences(options.steps * BATCH), batch_size=BATCH):
+        logits = replica(inputs)
+        with tc.span("loss"):
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        tc.counter("loss", loss)
+
+    if is_distributed:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

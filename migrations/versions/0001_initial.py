@@ -1,0 +1,74 @@
+"""Create runs, streams, the head and blocks."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+_EXTENT = ("first_stream", "last_stream", "first_ns", "last_ns", "first_step", "last_step")
+
+
+def _required(kind: type, *names: str) -> list[sa.Column[object]]:
+    return [sa.Column(name, kind, nullable=False, autoincrement=False) for name in names]
+
+
+def upgrade() -> None:
+    op.create_table(
+        "runs",
+        *_required(sa.Text, "id"),
+        *_required(sa.BigInteger, "created_ns", "next_id"),
+        sa.Column("origin_ns", sa.BigInteger),
+        sa.Column("name", sa.Text),
+        *_required(sa.JSON, "tags"),
+        *_required(sa.Integer, "stream_count"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("runs_by_age", "runs", ["created_ns"])
+    op.create_table(
+        "streams",
+        *_required(sa.Text, "run_id", "id"),
+        *_required(sa.Integer, "number", "rank", "restart_count"),
+        *_required(sa.Text, "source", "role", "state"),
+        *_required(sa.Boolean, "helper"),
+        sa.Column("first_ns", sa.BigInteger),
+        sa.Column("last_ns", sa.BigInteger),
+        *_required(sa.BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
+        *_required(sa.JSON, "received", "open_spans", "details"),
+        sa.PrimaryKeyConstraint("run_id", "id"),
+    )
+    op.create_table(
+        "head",
+        *_required(sa.Text, "run_id"),
+        *_required(sa.BigInteger, "id"),
+        *_required(sa.Boolean, "nested"),
+        *_required(sa.BigInteger, *_EXTENT, "event_count", "received_ns"),
+        *_required(sa.LargeBinary, "body"),
+        sa.PrimaryKeyConstraint("run_id", "id"),
+    )
+    op.create_table(
+        "blocks",
+        *_required(sa.Text, "run_id"),
+        *_required(sa.BigInteger, "id"),
+        *_required(sa.Integer, "format_version"),
+        *_required(sa.Boolean, "nested"),
+        *_required(sa.BigInteger, *_EXTENT, "span_count", "counter_count"),
+        sa.PrimaryKeyConstraint("run_id", "id"),
+    )
+    op.create_table(
+        "block_parts",
+        *_required(sa.Text, "run_id"),
+        *_required(sa.BigInteger, "block_id"),
+        *_required(sa.Text, "part"),
+        *_required(sa.LargeBinary, "data"),
+        sa.PrimaryKeyConstraint("run_id", "block_id", "part"),
+    )
+    op.create_table(
+        "idempotency_keys",
+        *_required(sa.Text, "run_id", "key_digest", "body_digest"),
+        sa.PrimaryKeyConstraint("run_id", "key_digest"),
+    )
+    if op.get_bind().dialect.name == "postgresql":
+        # These bytes are compressed already, so Postgres should not try again.
+        op.execute("ALTER TABLE head ALTER COLUMN body SET STORAGE EXTERNAL")
+        op.execute("ALTER TABLE block_parts ALTER COLUMN data SET STORAGE EXTERNAL")
