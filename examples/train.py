@@ -13,19 +13,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trace_client as tc
 
-VOCABULARY, LENGTH, WIDTH, BATCH = 256, 64, 128, 8
+VOCABULARY, LENGTH = 256, 32
 
 
 class Transformer(nn.Module):
-    def __init__(self, layers: int) -> None:
+    def __init__(self, layers: int, width: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(LENGTH, WIDTH)
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Embedding(LENGTH, width)
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True, norm_first=True)
             for _ in range(layers)
         )
-        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.head = nn.Linear(width, VOCABULARY)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.tokens(tokens) + self.positions(torch.arange(LENGTH))
@@ -44,17 +44,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--batch", type=int, default=8)
     options = parser.parse_args()
 
     is_distributed = "RANK" in os.environ
     if is_distributed:
         dist.init_process_group("gloo")
-    model = Transformer(options.layers)
+    model = Transformer(options.layers, options.width)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     tc.watch(model, optimizer)
     replica = nn.parallel.DistributedDataParallel(model) if is_distributed else model
 
-    for inputs, targets in DataLoader(sequences(options.steps * BATCH), batch_size=BATCH):
+    for inputs, targets in DataLoader(
+        sequences(options.steps * options.batch), batch_size=options.batch
+    ):
         logits = replica(inputs)
         with tc.span("loss"):
             loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -2,20 +2,26 @@
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from trace_client.messages import describe, warn_once
 
 _hidden: set[str] = set()
 
 
-def is_compiling() -> bool:
-    """Return whether dynamo is tracing the caller, as opposed to Python running it."""
+def _ask_torch_if_loaded() -> bool:
     compiler = sys.modules.get("torch.compiler")
     try:
         return compiler is not None and compiler.is_dynamo_compiling()
     except AttributeError:  # An old torch, or one that is still being imported.
         return False
+
+
+# Whether dynamo is tracing the caller, as opposed to Python running it. This is on the hot path,
+# so torch is asked directly where it was imported first.
+is_compiling: Callable[[], bool] = getattr(
+    sys.modules.get("torch.compiler"), "is_dynamo_compiling", _ask_torch_if_loaded
+)
 
 
 def hide_from_compiler() -> bool:

@@ -6,6 +6,7 @@ on the training thread and lets the packer cut columns by slicing.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -31,10 +32,10 @@ SITE, START, CHILDREN_NS, STEP, ARGS, READING, PEAK = range(7)
 
 # Site, lane, start, duration, children's time, depth, step, args, two readings, peak.
 RECORD_WIDTH = 11
-_MAX_DEPTH = 2048
+MAX_DEPTH = 2048
 
 
-class Mirror(Protocol):
+class Mirror(Hashable, Protocol):
     """A second destination for some spans, told of each begin and end as it happens."""
 
     def begin(self, site: Site, now: int, reading: Reading) -> None: ...
@@ -75,7 +76,7 @@ class Lane:
         frame = [site, now, 0, self._recorder.step, args, reading, reading[1]]
         stack = self.stack
         stack.append(frame)
-        if len(stack) > _MAX_DEPTH:  # `begin` in a loop, with no `end`.
+        if len(stack) > MAX_DEPTH:  # `begin` in a loop, with no `end`.
             del stack[1]
             self._recorder.losses.add(1, now, now)
         if site.mirror is not None:

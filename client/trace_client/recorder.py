@@ -38,6 +38,11 @@ class _ThreadToken:
     """Lives as long as its thread, so that the thread's lane can be retired with it."""
 
 
+class _Thread(threading.local):
+    lane: Lane | None = None
+    token: _ThreadToken | None = None
+
+
 class Recorder:
     def __init__(self, detail: str, started: int, keep: bool = True) -> None:
         self.span_capacity = _MAX_BUFFERED_SPANS * RECORD_WIDTH if keep else 0
@@ -54,7 +59,7 @@ class Recorder:
         self.budget = DetailBudget(detail)
         self._lane_numbers = itertools.count()
         self._lanes: dict[int, Lane] = {}
-        self._thread = threading.local()
+        self.thread = _Thread()
         self._task_lanes: weakref.WeakKeyDictionary[Task[Any], Lane] = weakref.WeakKeyDictionary()
         self._idle_task_lanes: list[Lane] = []
         self._side_lanes: dict[Lane, int] = {}
@@ -65,10 +70,7 @@ class Recorder:
         """Return the lane of the running asyncio task, or else of this thread."""
         if _get_running_loop() is not None and (task := current_task()) is not None:
             return self._task_lanes.get(task) or self._lend_to(task)
-        try:
-            return self._thread.lane  # type: ignore[no-any-return]
-        except AttributeError:
-            return self._start_thread_lane()
+        return self.thread.lane or self._start_thread_lane()
 
     def add_counter(self, name: str, now: int, step: int, value: float) -> None:
         if len(self.counter_buffer) < self._counter_capacity:
@@ -136,9 +138,9 @@ class Recorder:
         return f"{kind} {self._lanes_named[kind]}"
 
     def _start_thread_lane(self) -> Lane:
-        lane = self._thread.lane = self._add_lane(text(threading.current_thread().name))
-        self._thread.token = _ThreadToken()
-        weakref.finalize(self._thread.token, _retire, self._lanes, lane.number).atexit = False
+        lane = self.thread.lane = self._add_lane(text(threading.current_thread().name))
+        self.thread.token = _ThreadToken()
+        weakref.finalize(self.thread.token, _retire, self._lanes, lane.number).atexit = False
         return lane
 
     def _lend_to(self, task: Task[Any]) -> Lane:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from time import perf_counter_ns
 from types import TracebackType
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 from trace_client import session
 from trace_client.compiling import is_compiling
 from trace_client.decorating import decorate
-from trace_client.lanes import NO_READING, SITE, Reading, Site
+from trace_client.lanes import CHILDREN_NS, MAX_DEPTH, NO_READING, Reading, Site
 from trace_client.messages import warn_once
 from trace_client.recorder import Recorder
 from trace_client.values import encode_args, text
@@ -32,10 +33,19 @@ class Span:
         self._site = site
         self._args = args
 
+    # These two spell out the usual case of `Recorder.lane`, `Lane.open` and `Lane.close`, as
+    # calling those would cost a third more.
+
     def __enter__(self) -> None:
         recorder = session.recorder or session.start()
-        if recorder is not None:
+        if recorder is None:
+            return
+        lane = recorder.thread.lane
+        if lane is None or _get_running_loop() is not None or len(lane.stack) >= MAX_DEPTH:
             recorder.lane().open(self._site, perf_counter_ns(), self._args)
+        else:
+            frame = [self._site, perf_counter_ns(), 0, recorder.step, self._args, NO_READING, 0]
+            lane.stack.append(frame)
 
     def __exit__(
         self,
@@ -46,12 +56,20 @@ class Span:
         recorder = session.recorder
         if recorder is None:
             return
-        lane = recorder.lane()
-        frame = lane.stack[-1]
-        if frame[SITE] is self._site and error is None:
-            lane.close(frame, perf_counter_ns())
-        else:
-            self._finish(recorder, NO_READING, error)
+        lane, buffer = recorder.thread.lane, recorder.span_buffer
+        if lane is not None and error is None and _get_running_loop() is None:
+            stack = lane.stack
+            site, start, children_ns, step, args, _, peak = stack[-1]
+            if site is self._site and not peak and len(buffer) < recorder.span_capacity:
+                duration = perf_counter_ns() - start
+                del stack[-1]
+                stack[-1][CHILDREN_NS] += duration
+                buffer += (
+                    site, lane, start, duration, children_ns, len(stack) - 1, step, args,
+                    NO_READING, NO_READING, 0,
+                )  # fmt: skip
+                return
+        self._finish(recorder, NO_READING, error)
 
     def __call__(self, function: Function) -> Function:
         return decorate(function, self)

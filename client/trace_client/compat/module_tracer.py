@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -54,6 +55,11 @@ class _TimedBlock(Span):
         return memory.read()
 
 
+@functools.lru_cache(maxsize=4096)
+def _site(name: str, category: str, mirror: Mirror | None) -> Site:
+    return Site(name, category, None, mirror)
+
+
 class _Tracer:
     def __init__(self, category: str) -> None:
         self._category = category
@@ -64,7 +70,7 @@ class _Tracer:
         """Time a block or a function, with memory readings if `memory` is set."""
         if is_compiling():
             return cast(Span, contextlib.nullcontext())
-        return _TimedBlock(Site(text(name), self._category, None, self._mirror), memory, flush)
+        return _TimedBlock(_site(text(name), self._category, self._mirror), memory, flush)
 
     def register_module_trace(
         self, module: Any, flush: bool = True, forward_only: bool = False

@@ -63,7 +63,9 @@ class Packer:
             open_spans = sorted(open_spans, key=lambda entry: entry[1])[:_MAX_OPEN_SPANS]
         now = time.perf_counter_ns()
         header = self._header(state, now)
-        body, inflated_bytes = wire.encode(header, spans, counters, open_spans)
+        body, inflated_bytes = wire.encode(
+            self._description.current(), header, spans, counters, open_spans
+        )
         span_count = len(spans) // RECORD_WIDTH
         if inflated_bytes > _MAX_INFLATED_BYTES and span_count > 1000:
             half = span_count // 2 * RECORD_WIDTH
@@ -79,7 +81,6 @@ class Packer:
         recorder, budget = self._recorder, self._recorder.budget
         probes_ns = budget.phase_cost_ns + budget.detail_cost_ns
         return {
-            "stream": self._description.current(),
             "seq": self.next_seq,
             "state": state,
             "epoch_offset_ns": recorder.epoch_offset_ns,

@@ -5,11 +5,11 @@ import struct
 import sys
 import zlib
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from trace_client.lanes import RECORD_WIDTH, Frame, Lane, MemoryDevice
+from trace_client.lanes import NO_READING, RECORD_WIDTH, Frame, Lane, MemoryDevice, Reading
 from trace_client.recorder import COUNTER_WIDTH
 
 Entry = TypeVar("Entry", bound=Hashable)
@@ -18,6 +18,7 @@ _PREAMBLE = b"TRCB" + struct.pack("<H", 1)
 
 
 def encode(
+    stream: dict[str, Any],
     header: dict[str, Any],
     spans: list[Any],
     counters: list[Any],
@@ -30,43 +31,65 @@ def encode(
     names, times, counter_steps, values = (
         counters[field::COUNTER_WIDTH] for field in range(COUNTER_WIDTH)
     )
-    site_table, site_column = _intern(sites)
+    # Sorted, so that the table is the same text in every batch and the collector parses it once.
+    site_table, site_column = _intern(sites, lambda site: (site.name, site.module or ""))
     lane_table, lane_column = _intern(lanes)
     args_table, args_column = _intern(args)
     name_table, name_column = _intern(names)
-    # Two readings from different devices cannot be compared, so such a span has none.
-    pair_table, device_column = _intern(list(zip(_field(first, 0), _field(last, 0), strict=True)))
+    device_table, device_column, memory_columns = _memory(first, last, peak)
     tables = {
-        "span_count": len(sites),
-        "counter_count": len(names),
-        "sites": [(site.name, site.category, site.module) for site in site_table],
         "lanes": [(lane.number, lane.name) for lane in lane_table],
         "args": args_table,
-        "devices": [_device(one) if one is other else None for one, other in pair_table],
+        "devices": device_table,
         "counter_names": name_table,
         "open_spans": [_open_span(*entry) for entry in open_spans],
     }
     columns: list[array[Any]] = [
         site_column, lane_column, args_column, device_column, array("i", depth),
         *(array("q", column) for column in (start, duration, children, step)),
-        *(array("q", _field(readings, i)) for i in (1, 2) for readings in (first, last)),
-        array("q", peak),
-        name_column, array("q", times), array("q", counter_steps), array("d", values),
+        *memory_columns,
+        array("q", name_column), array("q", times), array("q", counter_steps), array("d", values),
     ]  # fmt: skip
     if sys.byteorder == "big":
+        columns = [column[:] for column in columns]
         for column in columns:
             column.byteswap()
-    head = json.dumps(header | tables, separators=(",", ":")).encode()
-    payload = b"".join([struct.pack("<I", len(head)), head, *columns])
+    named = [(site.name, site.category, site.module) for site in site_table]
+    sections = [
+        json.dumps(part, separators=(",", ":")).encode()
+        for part in (stream, named, header | tables)
+    ]
+    sizes = struct.pack("<5I", *map(len, sections), len(sites), len(names))
+    payload = b"".join([sizes, *sections, *columns])
     return _PREAMBLE + zlib.compress(payload, 1), len(payload)
+
+
+def _memory(
+    first: list[Reading], last: list[Reading], peak: list[int]
+) -> "tuple[list[Any], array[int], list[array[int]]]":
+    if last.count(NO_READING) == len(last):
+        return [None], array("i", [0]) * len(last), [array("q", [0]) * len(last)] * 5
+    devices, at_begin = _field(last, 0), _field(first, 0)
+    if devices != at_begin:  # Readings from two devices cannot be compared, so the span has none.
+        devices = [
+            one if one is other else None for one, other in zip(devices, at_begin, strict=True)
+        ]
+    table, column = _intern(devices)
+    amounts = [_field(readings, index) for index in (1, 2) for readings in (first, last)]
+    return list(map(_device, table)), column, [array("q", each) for each in (*amounts, peak)]
 
 
 def _field(readings: list[Any], index: int) -> list[Any]:
     return list(map(itemgetter(index), readings))
 
 
-def _intern(column: list[Entry]) -> "tuple[list[Entry], array[int]]":
-    positions = {entry: position for position, entry in enumerate(dict.fromkeys(column))}
+def _intern(
+    column: list[Entry], order: Callable[[Entry], Any] | None = None
+) -> "tuple[list[Entry], array[int]]":
+    distinct = sorted(set(column), key=order) if order else dict.fromkeys(column)
+    positions = {entry: position for position, entry in enumerate(distinct)}
+    if len(positions) == 1:
+        return list(positions), array("i", [0]) * len(column)
     return list(positions), array("i", list(map(positions.__getitem__, column)))
 
 

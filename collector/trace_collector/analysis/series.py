@@ -68,5 +68,7 @@ def _thinned(table: pa.Table, name: str, columns: Sequence[str], points: int) ->
     row_bits = np.empty(len(order), np.int64)
     row_bits[order] = np.repeat(bits, sizes)
     table, crowded = tables.replace(table, bits=row_bits), row_bits > _UNTHINNED
-    thin = extremes.thin(table.filter(crowded), series[crowded], row_bits[crowded], columns)
-    return tables.concat([table.filter(~crowded), thin])
+    rows, kept = np.flatnonzero(crowded), ~crowded
+    times, *compared = (values(table, column)[rows] for column in ("time_ns", *columns))
+    kept[rows[extremes.rows_to_keep(series[rows], times, row_bits[rows], compared)]] = True
+    return table.filter(kept)

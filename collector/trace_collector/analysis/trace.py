@@ -4,7 +4,7 @@ A first pass over a few columns finds the earliest event and, if there are too m
 bar that a span must clear. The second pass writes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from trace_collector.analysis.counters import thinned_counters
 from trace_collector.analysis.memory import thinned_readings
-from trace_collector.formats.chrome_trace import Process, TraceWriter
+from trace_collector.formats.chrome_trace import Process, Text, TraceWriter
 from trace_collector.model import ranges, rollups
 from trace_collector.model.runs import Stream
 from trace_collector.model.tables import Ints, keep, values
@@ -22,7 +22,7 @@ from trace_collector.store.reading import RunView
 DEFAULT_MAX_SPANS = 1_000_000
 _MAX_COUNTER_SAMPLES = 1_000_000
 _THINNED_POINTS = 1000
-_ROWS_PER_CHUNK = 16_384
+_ROWS_PER_CHUNK = 32_768
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Trace:
         self._survey = survey = _Survey()
         self._best = np.zeros(0, np.int64)
         candidates: list[Ints] = []
-        for spans in view.spans(["depth"]):
+        for spans in view.spans(["depth"] if max_spans else []):
             survey.add(values(spans, "stream"), values(spans, "start_ns"))
             survey.span_count += len(spans)
             if max_spans:
@@ -66,12 +66,12 @@ class Trace:
         self._thins_counters = bool(max_spans) and survey.counter_count > _MAX_COUNTER_SAMPLES
         self.base_ns = view.origin_ns if survey.first_ns is None else survey.first_ns
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[Text]:
         view = self._view
         writer = TraceWriter(self._processes(), self.base_ns)
         yield writer.opening({"displayTimeUnit": "ns", "otherData": self._notes()})
         for spans in _in_chunks(self._kept_spans()):
-            yield writer.spans(spans)
+            yield from writer.spans(spans)
             yield writer.memory(rollups.memory_readings(spans, view.selection))
         if self.omitted_spans:  # The spans that were left out may hold the peaks.
             yield from map(writer.memory, _in_chunks([thinned_readings(view, _THINNED_POINTS)]))
@@ -164,7 +164,7 @@ def _largest(parts: list[Ints], count: int) -> Ints:
     return np.partition(np.concatenate(parts), -count)[-count:].copy()
 
 
-def _in_chunks(tables: Iterator[pa.Table] | list[pa.Table | None]) -> Iterator[pa.Table]:
-    for table in tables:
-        for start in range(0, 0 if table is None else len(table), _ROWS_PER_CHUNK):
-            yield table.slice(start, _ROWS_PER_CHUNK)  # type: ignore[union-attr]
+def _in_chunks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    for table in filter(None, tables):
+        for start in range(0, len(table), _ROWS_PER_CHUNK):
+            yield table.slice(start, _ROWS_PER_CHUNK)

@@ -52,10 +52,9 @@ async def post_batch(run_id: RunId, request: Request) -> BatchReceipt:
     intake: Intake = request.app.state.intake
     store: Store = request.app.state.store
     async with intake.body(request) as body:
-        header, payload = await intake.parse_batch(wire.parse, body)
-        write = BatchWrite(run_id, header, payload)
+        write = BatchWrite(run_id, *await intake.parse_batch(wire.parse, body))
         was_new = await asyncio.wrap_future(store.write(write))
-    return BatchReceipt(seq=header.seq, duplicate=not was_new)
+    return BatchReceipt(seq=write.header.seq, duplicate=not was_new)
 
 
 @router.post(

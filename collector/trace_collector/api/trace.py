@@ -1,8 +1,6 @@
 """The route that streams a Perfetto trace."""
 
 import re
-import zlib
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
@@ -11,10 +9,10 @@ from pydantic import BaseModel
 
 from trace_collector.analysis.trace import DEFAULT_MAX_SPANS, Trace
 from trace_collector.api.parameters import TheView
+from trace_collector.formats.compression import gzipped
 
 router = APIRouter(tags=["trace"])
 
-_GZIP_CONTAINER = 16 + zlib.MAX_WBITS
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.I)
 _MAX_SPANS_HELP = "Keeps the outermost and longest. The default is what Perfetto can open; 0 is all"
 
@@ -44,11 +42,5 @@ def get_trace(
     }
     if _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")):
         headers["Content-Encoding"] = "gzip"
-        return StreamingResponse(_gzipped(chunks), headers=headers, media_type="application/json")
+        return StreamingResponse(gzipped(chunks), headers=headers, media_type="application/json")
     return StreamingResponse(chunks, headers=headers, media_type="application/json")
-
-
-def _gzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    deflater = zlib.compressobj(1, wbits=_GZIP_CONTAINER)
-    yield from filter(None, map(deflater.compress, chunks))
-    yield deflater.flush()

@@ -15,7 +15,6 @@ from trace_collector.model.pairing import Mark
 from trace_collector.model.tables import NO_STEP
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_GZIP_MEMBERS = 64
 _MAX_LANE_ID_CHARS = 256
 
 
@@ -70,7 +69,8 @@ def pack(spans: list[Span], counters: list[tuple[str, int, float]]) -> wire.Payl
     args, args_column = _intern(span.args for span in spans)
     names, name_column = _intern(name for name, _, _ in counters)
     return wire.encode(
-        {"sites": sites, "lanes": lanes, "args": args, "devices": [None], "counter_names": names},
+        sites,
+        {"lanes": lanes, "args": args, "devices": [None], "counter_names": names},
         {
             "site": site_column,
             "lane": lane_column,
@@ -97,7 +97,7 @@ def _intern(column: Iterable[Any]) -> tuple[list[Any], list[int]]:
 
 def _event_list(body: bytes) -> list[Any]:
     if body.startswith(_GZIP_MAGIC):
-        body = inflate(body, _MAX_GZIP_MEMBERS)
+        body = inflate(body, gzip=True)
     # Checked on the bytes, because parsed values take up to fifty times their size.
     if body.count(b",") + body.count(b"[") + body.count(b"{") > limits.MAX_JSON_VALUES:
         raise TooLarge(

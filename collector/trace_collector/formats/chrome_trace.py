@@ -1,11 +1,12 @@
 """Writes Chrome trace JSON that Perfetto loads without loss. `docs/formats.md` gives the rules.
 
-Events are assembled column by column in Arrow, so no Python code runs for each span. Every
+Events are assembled column by column in Arrow, so Python runs only for what is distinct. Every
 method returns events that each begin with a comma, to follow the opening event.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ import pyarrow.compute as pc
 
 from trace_collector.model.tables import Ints, codes, values
 
-_FRACTIONS = pa.array([f".{fraction:03d}" for fraction in range(1000)])
+Text = bytes | memoryview
+
 _NOTES_TID = 2**31 - 1
 
 
@@ -54,84 +56,90 @@ class TraceWriter:
     def closing(self) -> bytes:
         return b"\n]}\n"
 
-    def spans(self, spans: pa.Table) -> bytes:
+    def spans(self, spans: pa.Table) -> Iterator[Text]:
         """Identical spans nest in the order written, so a parent must come before its child."""
-        pids, tids = self._pids[values(spans, "stream")], values(spans, "lane").astype(np.int64) + 1
-        threads, first_rows, thread_of = _distinct(pids, tids)
-        ids = [f',"pid":{pid},"tid":{tid},"ts":' for pid, tid in threads]
-        (name, names), (category, categories), (module, modules) = (
-            codes(spans, column) for column in ("name", "category", "module")
+        spans = spans.combine_chunks()
+        pid, tid = self._pids[values(spans, "stream")], values(spans, "lane").astype(np.int64) + 1
+        step, unfinished = values(spans, "step"), values(spans, "unfinished")
+        (name, names), (category, categories), (module, modules), (args, arg_texts) = (
+            codes(spans, column) for column in ("name", "category", "module", "args")
         )
-        names, categories, modules = names.to_pylist(), categories.to_pylist(), modules.to_pylist()
-        sites, _, site_of = _distinct(name, category, module)
+        # What is the same for many spans is spelled out once, for the first row that has it.
+        threads, thread_of = _distinct(pid, tid)
+        sites, site_of = _distinct(name, category, module, unfinished)
+        tails, tail_of = _distinct(step, args, (module >= 0) | unfinished)
         heads = [
-            f',\n{{"ph":"X","name":{_quoted(names[n])},"cat":{_quoted(categories[c])}'
-            for n, c, _ in sites
-        ]
-        kinds, _, kind_of = _distinct(
-            module, values(spans, "step") >= 0, values(spans, "unfinished")
-        )
-        # `step` is left open, to be followed by its number.
-        fixed_args = [
-            ",".join(
-                [f'"module":{_quoted(modules[m])}'] * (m >= 0)
-                + ['"unfinished":true'] * unfinished
-                + ['"step":'] * has_step
+            _span_head(*fields)
+            for fields in zip(
+                _texts(names, name[sites]),
+                _texts(categories, category[sites]),
+                _texts(modules, module[sites]),
+                unfinished[sites].tolist(),
+                strict=True,
             )
-            if m >= 0 or has_step or unfinished
-            else ""
-            for m, has_step, unfinished in kinds
         ]
-        has_fixed = np.array([bool(text) for text in fixed_args])[kind_of]
-        steps, _, step_of = _distinct(values(spans, "step"))
-        return self._thread_names(spans, threads, first_rows) + _joined(
+        rests = [
+            _rest_of_args(*fields)
+            for fields in zip(
+                step[tails].tolist(),
+                _texts(arg_texts, args[tails]),
+                ((module >= 0) | unfinished)[tails].tolist(),
+                strict=True,
+            )
+        ]
+        ids = list(zip(pid[threads].tolist(), tid[threads].tolist(), strict=True))
+        lane_names = spans["lane_name"].take(threads).cast(pa.string()).to_pylist()
+        new_threads = [
+            self._thread_name(*id_, text) for id_, text in zip(ids, lane_names, strict=True)
+        ]
+        yield b"".join(new_threads)
+        yield _joined(
+            _pick([f',\n{{"ph":"X","pid":{pid},"tid":{tid},"ts":' for pid, tid in ids], thread_of),
+            *_microseconds(values(spans, "start_ns") - self._base_ns, ',"dur":'),
+            *_microseconds(values(spans, "dur_ns"), ""),
             _pick(heads, site_of),
-            _pick(ids, thread_of),
-            *_microseconds(values(spans, "start_ns") - self._base_ns),
-            ',"dur":',
-            *_microseconds(values(spans, "dur_ns")),
-            _pick([f',"args":{{{text}' for text in fixed_args], kind_of),
-            _pick([str(step) if step >= 0 else "" for (step,) in steps], step_of),
-            _own_args(spans, has_fixed),
+            _pick(rests, tail_of),
         )
 
-    def memory(self, readings: pa.Table) -> bytes:
-        device, names = codes(readings, "device")
-        parts = []
-        for index, name in enumerate(names.to_pylist()):
-            rows = readings if len(names) == 1 else readings.filter(device == index)
-            allocated, track = _digits(values(rows, "allocated")), _quoted(f"memory {name}")
-            if name in self._resident:
-                args = [',"args":{"resident":', allocated]
-            else:
-                reserved = _digits(values(rows, "reserved"))
-                args = [',"args":{"allocated":', allocated, ',"reserved":', reserved]
-            pids, _, pid_of = _distinct(self._pids[values(rows, "stream")])
-            heads = [f',\n{{"ph":"C","name":{track},"pid":{pid},"tid":0,"ts":' for (pid,) in pids]
-            times = _microseconds(values(rows, "time_ns") - self._base_ns)
-            parts.append(_joined(_pick(heads, pid_of), *times, *args, "}}"))
-        return b"".join(parts)
+    def memory(self, readings: pa.Table) -> Text:
+        pid, (device, devices) = self._pids[values(readings, "stream")], codes(readings, "device")
+        allocated, reserved = values(readings, "allocated"), values(readings, "reserved")
+        tracks, track_of = _distinct(pid, device)
+        heads = [
+            f',\n{{"ph":"C","name":{_quoted(f"memory {name}")},"pid":{pid},"tid":0,"ts":'
+            for pid, name in zip(pid[tracks].tolist(), _texts(devices, device[tracks]), strict=True)
+        ]
+        # Training repeats itself, and so do its readings.
+        levels, level_of = _distinct(device, allocated, reserved)
+        is_resident = np.array([name in self._resident for name in devices.to_pylist()], bool)
+        used, held = _digits(allocated[levels]), _digits(reserved[levels])
+        args = pc.if_else(
+            is_resident[device[levels]],
+            _join(',"args":{"resident":', used, "}}"),
+            _join(',"args":{"allocated":', used, ',"reserved":', held, "}}"),
+        )
+        times = _microseconds(values(readings, "time_ns") - self._base_ns, "")
+        return _joined(_pick(heads, track_of), *times, args.take(level_of))
 
     def counters(self, counters: pa.Table) -> bytes:
         finite = np.isfinite(values(counters, "value"))
         odd = counters.filter(~finite).select(["stream", "name", "time_ns", "value"]).to_pylist()
         counters = counters.filter(finite)
         name, names = codes(counters, "name")
-        names = names.to_pylist()
-        tracks, _, track_of = _distinct(name, self._pids[values(counters, "stream")])
+        pid = self._pids[values(counters, "stream")]
+        tracks, track_of = _distinct(name, pid)
         heads = [
-            f',\n{{"ph":"C","name":{_quoted(names[n])},"pid":{pid},"tid":0,"ts":'
-            for n, pid in tracks
+            f',\n{{"ph":"C","name":{_quoted(text)},"pid":{pid},"tid":0,"ts":'
+            for text, pid in zip(_texts(names, name[tracks]), pid[tracks].tolist(), strict=True)
         ]
         samples = _joined(
             _pick(heads, track_of),
-            *_microseconds(values(counters, "time_ns") - self._base_ns),
-            ',"args":{"value":',
+            *_microseconds(values(counters, "time_ns") - self._base_ns, ',"args":{"value":'),
             counters["value"].combine_chunks().cast(pa.string()),
             "}}",
         )
         # A NaN in a counter hangs Perfetto's importer, so it becomes a mark instead.
-        return samples + b"".join(
+        return bytes(samples) + b"".join(
             self.note(row["stream"], f"{row['name']} = {spelled(row['value'])}", row["time_ns"])
             for row in odd
         )
@@ -145,13 +153,6 @@ class TraceWriter:
             f'"ts":{_decimal(start_ns - self._base_ns)},"args":{{}}}}'
         )
         return self._thread_name(pid, _NOTES_TID, "notes") + event.encode()
-
-    def _thread_names(self, spans: pa.Table, threads: list[list[int]], rows: Ints) -> bytes:
-        names = spans["lane_name"].take(rows).cast(pa.string()).to_pylist()
-        return b"".join(
-            self._thread_name(pid, tid, name)
-            for (pid, tid), name in zip(threads, names, strict=True)
-        )
 
     def _thread_name(self, pid: int, tid: int, name: str) -> bytes:
         if (pid, tid) in self._named_threads:
@@ -177,34 +178,52 @@ def _loadable(value: Any) -> Any:
 
 
 def _quoted(text: str) -> str:
-    return orjson.dumps(_loadable(text)).decode()
+    return orjson.dumps(f"{text} " if text.endswith("\\") else text).decode()
 
 
-def _own_args(spans: pa.Table, follows_others: Any) -> pa.Array:
-    """Return the rest of each event: the inside of its stored args, and the closing braces."""
-    index, texts = codes(spans, "args")
-    if pc.any(pc.match_substring(texts, '\\\\"')).as_py():
-        fixed = (orjson.dumps(_loadable(orjson.loads(text))).decode() for text in texts.to_pylist())
-        texts = pa.array(fixed, pa.string())
-    insides = pc.utf8_slice_codeunits(texts, 1)
-    endings = [pc.binary_join_element_wise(lead, insides, "}", "") for lead in ("", ",")]
-    choice = np.where(index < 0, 2 * len(texts), index + follows_others * len(texts))
-    return pa.concat_arrays([*endings, pa.array(["}}"])]).take(choice)
+def _span_head(name: str, category: str, module: str | None, unfinished: bool) -> str:
+    """Return the span's names, and its args as far as they go with those."""
+    args = [f'"module":{_quoted(module)}'] if module is not None else []
+    args += ['"unfinished":true'] * unfinished
+    return f',"name":{_quoted(name)},"cat":{_quoted(category)},"args":{{{",".join(args)}'
 
 
-def _distinct(*columns: Any) -> tuple[list[list[int]], Ints, Ints]:
-    """Return the distinct combinations, a row that has each, and each row's combination."""
-    which = np.zeros(len(columns[0]), np.int64)
-    count = 0
-    for column in columns:
-        column = column.astype(np.int64)
-        if len(column) and int(column.max()) - int(column.min()) >= 2**31:
-            column = pa.array(column).dictionary_encode().indices.to_numpy()
-        encoded = pa.array((which << 32) + column).dictionary_encode()
-        which, count = encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
-    rows = np.zeros(count, np.int64)
-    rows[which] = np.arange(len(which))
-    return np.stack([column[rows] for column in columns], 1).astype(np.int64).tolist(), rows, which
+def _rest_of_args(step: int, own: str | None, follows_others: bool) -> str:
+    args = [""] * follows_others + [f'"step":{step}'] * (step >= 0)
+    if own is not None:
+        if '\\\\"' in own:
+            own = orjson.dumps(_loadable(orjson.loads(own))).decode()
+        args.append(own[1:-1])
+    return ",".join(args) + "}}"
+
+
+def _texts(dictionary: pa.Array, indices: Ints) -> list[Any]:
+    return list(dictionary.take(pa.array(indices, mask=indices < 0)).to_pylist())
+
+
+def _distinct(*columns: Any) -> tuple[Ints, Ints]:
+    """Return a row for each distinct combination of values, and each row's combination."""
+    key, size = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns if len(key) else ():
+        low, high = int(column.min()), int(column.max())
+        if low == high:
+            continue
+        if size * (high - low + 1) >= 2**62:  # Numbering both afresh makes room.
+            (key, size), (column, count) = _numbered(key), _numbered(column)
+            low, high = 0, count - 1
+        key, size = (
+            key * (high - low + 1) + (column.astype(np.int64) - low),
+            size * (high - low + 1),
+        )
+    key, size = _numbered(key) if size > 1 else (key, min(len(key), 1))
+    rows = np.zeros(size, np.int64)
+    rows[key] = np.arange(len(key))
+    return rows, key
+
+
+def _numbered(column: Any) -> tuple[Ints, int]:
+    encoded = pa.array(column).dictionary_encode()
+    return encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
 
 
 def _pick(texts: list[str], indices: Ints) -> pa.Array:
@@ -215,9 +234,14 @@ def _digits(numbers: Ints) -> pa.Array:
     return pa.array(numbers).cast(pa.string())
 
 
-def _microseconds(nanoseconds: Ints) -> tuple[pa.Array, pa.Array]:
+def _microseconds(nanoseconds: Ints, followed_by: str) -> tuple[pa.Array, pa.Array]:
     whole = nanoseconds // 1000
-    return _digits(whole), _FRACTIONS.take(nanoseconds - whole * 1000)
+    return _digits(whole), _fractions(followed_by).take(nanoseconds - whole * 1000)
+
+
+@functools.cache
+def _fractions(followed_by: str) -> pa.Array:
+    return pa.array([f".{fraction:03d}{followed_by}" for fraction in range(1000)], pa.string())
 
 
 def _decimal(nanoseconds: int) -> str:
@@ -228,9 +252,18 @@ def spelled(value: float) -> str:
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-def _joined(*pieces: pa.Array | str) -> bytes:
+def _join(*pieces: pa.Array | str) -> pa.Array:
+    # Left to guess a constant's type, pyarrow searches the disk for optional packages each time.
+    typed = [
+        pa.scalar(piece, pa.string()) if isinstance(piece, str) else piece
+        for piece in (*pieces, "")
+    ]
+    return pc.binary_join_element_wise(*typed)
+
+
+def _joined(*pieces: pa.Array | str) -> Text:
     if not len(pieces[0]):
         return b""
-    events = pc.binary_join_element_wise(*pieces, "")
+    events = _join(*pieces)
     _, offsets, data = events.buffers()
-    return bytes(memoryview(data)[: np.frombuffer(offsets, np.int32)[len(events)]])
+    return memoryview(data).cast("B")[: np.frombuffer(offsets, np.int32)[len(events)]]

@@ -1,21 +1,24 @@
-"""Decompression that stops at a limit."""
+"""Compression, by ISA-L for its speed. Decompression stops at a limit."""
 
-import zlib
+from collections.abc import Iterator
+
+from isal import isal_zlib
 
 from trace_collector.errors import InvalidInput, TooLarge
 from trace_collector.model.limits import MAX_BODY_BYTES
 
-_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+_ZLIB, _GZIP = 15, 31
+_MAX_GZIP_MEMBERS = 64
 
 
-def inflate(data: bytes, max_members: int) -> bytes:
-    """Inflate zlib or gzip data, which may be several members in a row."""
+def inflate(data: bytes | memoryview, *, gzip: bool) -> bytes:
+    """Inflate one zlib stream, or gzip members in a row."""
     parts, room = [], MAX_BODY_BYTES
-    for _ in range(max_members):
-        inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
+    for _ in range(_MAX_GZIP_MEMBERS if gzip else 1):
+        inflater = isal_zlib.decompressobj(_GZIP if gzip else _ZLIB)
         try:
             parts.append(inflater.decompress(data, room + 1))
-        except zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise InvalidInput(f"the body cannot be decompressed: {error}") from None
         if (room := room - len(parts[-1])) < 0:
             raise TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB when decompressed")
@@ -24,3 +27,9 @@ def inflate(data: bytes, max_members: int) -> bytes:
         if not (data := inflater.unused_data):
             return b"".join(parts)
     raise InvalidInput("the body goes on after the end of its compressed data")
+
+
+def gzipped(chunks: Iterator[bytes | memoryview]) -> Iterator[bytes]:
+    deflater = isal_zlib.compressobj(1, wbits=_GZIP)
+    yield from filter(None, map(deflater.compress, chunks))
+    yield deflater.flush()

@@ -1,10 +1,15 @@
-"""The JSON header of a batch. Unknown fields are ignored, so a client may add some."""
+"""The JSON sections of a batch. Unknown fields are ignored, so a client may add some."""
 
-from typing import Annotated, Literal
+import functools
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from trace_collector.errors import InvalidInput, TooLarge
 from trace_collector.model import limits
+
+Section = TypeVar("Section")
 
 Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARS)]
 # Stored in SQL text columns, where Postgres allows no NUL.
@@ -67,7 +72,6 @@ class Overhead(_Strict):
 
 
 class Header(_Strict):
-    stream: StreamDescription
     seq: Count
     state: Literal["running", "finished", "failed", "terminated"]
     epoch_offset_ns: Time
@@ -77,10 +81,34 @@ class Header(_Strict):
     overhead: Overhead | None = None
     open_spans: Annotated[list[OpenSpan], Field(max_length=limits.MAX_OPEN_SPANS)] = []
 
-    span_count: Count
-    counter_count: Count
-    sites: Annotated[list[tuple[Name, Name, Name | None]], Table]  # Name, category, module.
     lanes: Annotated[list[tuple[LaneNumber, Name]], Table]
     args: Annotated[list[Args | None], Table]
     devices: Annotated[list[Device | None], Field(max_length=256)]
     counter_names: Annotated[list[Name], Table]
+
+
+# Name, category and module.
+Sites = Annotated[list[tuple[Name, Name, Name | None]], Table]
+
+
+def _parser(
+    name: str, kind: TypeAdapter[Section], remembered: int = 0, remembered_bytes: int = 0
+) -> Callable[[bytes], Section]:
+    def parse(text: bytes) -> Section:
+        if len(text) > limits.MAX_HEADER_VALUES and text.count(b",") > limits.MAX_HEADER_VALUES:
+            raise TooLarge(f"the batch's {name} has over {limits.MAX_HEADER_VALUES:,} values")
+        try:
+            return kind.validate_json(text, strict=True)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            where = ".".join(map(str, [name, *first["loc"]]))[:200]
+            problem = TooLarge if first["type"].endswith("too_long") else InvalidInput
+            raise problem(f"the batch's {where} is invalid: {first['msg']}") from None
+
+    recall = functools.lru_cache(remembered)(parse)
+    return lambda text: recall(text) if len(text) <= remembered_bytes else parse(text)
+
+
+parse_stream = _parser("stream", TypeAdapter(StreamDescription), 4096, 4096)
+parse_sites = _parser("site table", TypeAdapter(Sites), 32, 2**17)
+parse_header = _parser("header", TypeAdapter(Header))

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 
-from trace_collector.model.tables import Ints, group_starts, values
+from trace_collector.model.tables import Ints, group_starts
 
 
 def bucket_bits(first_ns: int, last_ns: int, buckets: int) -> int:
@@ -23,23 +22,24 @@ def bucket_bits(first_ns: int, last_ns: int, buckets: int) -> int:
     return bits
 
 
-def thin(table: pa.Table, series: Ints, bits: int | Ints, columns: Sequence[str]) -> pa.Table:
+def rows_to_keep(
+    series: Ints, times: Ints, bits: int | Ints, columns: Sequence[npt.NDArray[Any]]
+) -> Ints:
     """Keep, for each series and bucket, the earliest row with the lowest and the highest value of
     the first of `columns`, and with the highest of each other one."""
-    if not len(table):
-        return table
-    times = values(table, "time_ns")
+    if not len(series):
+        return np.zeros(0, np.int64)
     buckets = (times >> bits) * (np.asarray(bits) < 63)
     order = _grouped(series, buckets)
     starts = group_starts(series[order], buckets[order])
     sizes = np.diff(starts, append=len(order))
     times, chosen = times[order], np.zeros(len(order), bool)
-    for index, name in enumerate(columns):
-        column = values(table, name)[order]
+    for index, unordered in enumerate(columns):
+        column = unordered[order]
         for extreme in (np.maximum,) if index else (np.maximum, np.minimum):
             rows = np.flatnonzero(column == np.repeat(extreme.reduceat(column, starts), sizes))
             chosen[_earliest(rows, starts, times)] = True
-    return table.take(np.sort(order[chosen]))
+    return np.sort(order[chosen])
 
 
 def _grouped(series: Ints, buckets: Ints) -> Ints:
@@ -54,4 +54,5 @@ def _earliest(rows: Ints, starts: Ints, times: npt.NDArray[Any]) -> Ints:
     firsts = np.searchsorted(rows, starts)
     earliest = np.minimum.reduceat(times[rows], firsts)
     rows = rows[times[rows] == np.repeat(earliest, np.diff(firsts, append=len(rows)))]
-    return rows.take(np.searchsorted(rows, starts))
+    first_of_each: Ints = rows[np.searchsorted(rows, starts)]
+    return first_of_each

@@ -1,8 +1,7 @@
 """What the collector accepts. `docs/http-api.md` states the same figures."""
 
 MAX_BODY_BYTES = 32 * 2**20  # Before and after decompression.
-MAX_HEADER_BYTES = 16 * 2**20
-MAX_HEADER_VALUES = 1_000_000
+MAX_HEADER_VALUES = 300_000
 MAX_JSON_VALUES = 4_000_000
 MAX_EVENTS = 500_000
 MAX_DISTINCT_NAMES = 65_536

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from trace_collector.model import extremes, tables
 from trace_collector.model.selection import Selection
-from trace_collector.model.tables import codes, keep, values
+from trace_collector.model.tables import codes, values
 
 # The memory rollup keeps the extremes of each 2**30 ns, which is about a second.
 MEMORY_BUCKET_BITS = 30
@@ -69,30 +69,41 @@ def _by_step(spans: pa.Table, _: Selection | None) -> pa.Table:
     return tables.with_plain_text(steps.filter(is_step & (values(spans, "step") >= 0)))
 
 
+class _Edges:
+    """The ends of all spans and then their begins, so that a reading which two neighbours share
+    counts for the one that ended."""
+
+    def __init__(self, spans: pa.Table, selection: Selection | None) -> None:
+        self._spans = spans
+        start, was_read = values(spans, "start_ns"), np.asarray(spans["device"].is_valid())
+        times = np.concatenate([start + values(spans, "dur_ns"), start])
+        wanted = np.concatenate([was_read & ~values(spans, "unfinished"), was_read])
+        if selection is not None:
+            wanted &= selection.time_mask(times)
+        self.at_end = np.arange(np.count_nonzero(wanted)) < np.count_nonzero(wanted[: len(spans)])
+        self.rows = np.concatenate([np.flatnonzero(half) for half in np.split(wanted, 2)])
+        self.times = times[wanted]
+        self.allocated, self.reserved = (
+            np.concatenate([values(spans, f"{kind}_end"), values(spans, f"{kind}_begin")])[wanted]
+            for kind in ("allocated", "reserved")
+        )
+
+    def table(self, chosen: tables.Ints | slice) -> pa.Table:
+        rows = self.rows[chosen]
+        return pa.table(
+            {
+                **{name: self._spans[name].take(rows) for name in ("stream", "device", "lane")},
+                "time_ns": self.times[chosen],
+                "at_end": self.at_end[chosen],
+                "allocated": self.allocated[chosen],
+                "reserved": self.reserved[chosen],
+            }
+        )
+
+
 def memory_readings(spans: pa.Table, selection: Selection | None) -> pa.Table:
     """Return the readings at the begins and ends of `spans` that lie in the window."""
-    spans = spans.select(MEMORY_COLUMNS)
-    spans = keep(spans, np.asarray(spans["device"].is_valid()))
-    start, count = values(spans, "start_ns"), len(spans)
-    # Ends come first, so that a reading which two neighbours share counts for the one that ended.
-    rows = np.tile(np.arange(count), 2)
-    readings = pa.table(
-        {
-            "stream": values(spans, "stream")[rows],
-            "device": spans["device"].take(rows),
-            "lane": values(spans, "lane")[rows],
-            "time_ns": np.concatenate([start + values(spans, "dur_ns"), start]),
-            "at_end": np.arange(2 * count) < count,
-            **{
-                kind: np.concatenate([values(spans, f"{kind}_end"), values(spans, f"{kind}_begin")])
-                for kind in ("allocated", "reserved")
-            },
-        }
-    )
-    wanted = np.concatenate([~values(spans, "unfinished"), np.ones(count, bool)])
-    if selection is not None:
-        wanted &= selection.time_mask(values(readings, "time_ns"))
-    return keep(readings, wanted)
+    return _Edges(spans, selection).table(slice(None))
 
 
 def series_of(table: pa.Table, name: str) -> tables.Ints:
@@ -102,9 +113,9 @@ def series_of(table: pa.Table, name: str) -> tables.Ints:
 
 
 def _memory(spans: pa.Table, selection: Selection | None) -> pa.Table:
-    readings = memory_readings(spans, selection)
-    series = series_of(readings, "device")
-    return extremes.thin(readings, series, MEMORY_BUCKET_BITS, ["allocated", "reserved"])
+    edges = _Edges(spans, selection)
+    series, columns = series_of(spans, "device")[edges.rows], [edges.allocated, edges.reserved]
+    return edges.table(extremes.rows_to_keep(series, edges.times, MEMORY_BUCKET_BITS, columns))
 
 
 MEMORY_COLUMNS = [

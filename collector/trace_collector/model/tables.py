@@ -11,6 +11,7 @@ Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
+_NO_TEXT = pa.scalar(-1, pa.int32())
 NO_STEP = -1
 STEP_CATEGORY = "step"
 
@@ -58,7 +59,8 @@ def values(table: pa.Table, name: str) -> npt.NDArray[Any]:
 def codes(table: pa.Table, name: str) -> tuple[Ints, pa.Array]:
     """Return a text column as indices, -1 for null, and the strings that they point to."""
     column = table[name].combine_chunks()
-    return column.indices.fill_null(-1).to_numpy().astype(np.int64), column.dictionary
+    indices = column.indices.fill_null(_NO_TEXT) if column.null_count else column.indices
+    return indices.to_numpy().astype(np.int64), column.dictionary
 
 
 def text_column(indices: npt.NDArray[Any], entries: Sequence[str | None]) -> pa.Array:

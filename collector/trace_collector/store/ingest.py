@@ -20,6 +20,8 @@ from trace_collector.store.writes import Write
 log = logging.getLogger(__name__)
 
 _MAX_GROUP = 512
+# A commit costs as much as several batches, so when writes crowd in they wait this long for more.
+_LINGER_SECONDS = 0.01
 _INSERT_HEAD = head.insert()
 
 # The future says, once the commit is durable, whether the write was new.
@@ -44,8 +46,11 @@ class Ingester:
         self._thread.join()
 
     def _run(self) -> None:
+        is_crowded = False
         while True:
             taken = [self._jobs.get()]
+            if is_crowded:
+                time.sleep(_LINGER_SECONDS)
             while len(taken) < _MAX_GROUP and not self._jobs.empty():
                 taken.append(self._jobs.get())
             jobs = [job for job in taken if job and job[1].set_running_or_notify_cancel()]
@@ -53,6 +58,7 @@ class Ingester:
                 self._settle(jobs)
             if None in taken:
                 return
+            is_crowded = len(jobs) > 1
             del taken, jobs  # Or their bodies would stay in memory until the next write.
 
     def _settle(self, jobs: list[_Job]) -> None:

@@ -11,7 +11,7 @@ from trace_collector.errors import Conflict, TooLarge
 from trace_collector.formats import chrome_events
 from trace_collector.formats.chrome_events import Events
 from trace_collector.formats.wire import Payload
-from trace_collector.formats.wire_header import Header, OpenSpan
+from trace_collector.formats.wire_header import Header, OpenSpan, StreamDescription
 from trace_collector.model import limits, ranges
 from trace_collector.model.pairing import Mark, pair
 from trace_collector.model.runs import Run, Stream
@@ -26,13 +26,14 @@ _MAX_WAITING_BYTES = 8 * 2**20
 @dataclass(frozen=True)
 class BatchWrite:
     run_id: str
+    description: StreamDescription
     header: Header
     payload: Payload
     source: Literal["client"] = "client"
 
     @property
     def stream_id(self) -> str:
-        return self.header.stream.id
+        return self.description.id
 
     def apply(self, _: sa.Connection, run: Run, stream: Stream) -> list[Payload] | None:
         """Return the events to store, or None if they have been stored before."""
@@ -52,7 +53,7 @@ class BatchWrite:
         return [self.payload]
 
     def _describe(self, run: Run, stream: Stream) -> None:
-        header, said, offset = self.header, self.header.stream, self.header.epoch_offset_ns
+        header, said, offset = self.header, self.description, self.header.epoch_offset_ns
         stream.role, stream.rank, stream.helper = said.role, said.rank, said.helper
         stream.restart_count, stream.state = said.restart_count, header.state
         stream.open_spans = [_open_span(span, offset) for span in header.open_spans]

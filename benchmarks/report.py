@@ -1,0 +1,12 @@
+"""Prints each figure beside its target."""
+
+
+def heading(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def figure(label: str, value: str, target: str = "", met: bool | None = None) -> None:
+    verdict = "" if met is None else "met" if met else "MISSED"
+    print(
+        f"  {label:<54}{value:>22}  {f'target {target}: {verdict}' if target else ''}", flush=True
+    )

@@ -1,0 +1,105 @@
+"""A real collector in a process of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+
+_LAUNCHER_PREFIXES = ("TRACE_", "SLURM_", "OMPI_", "TORCHELASTIC_", "MASTER_", "LOG_TRAIN_")
+_LAUNCHER_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def clean_environment(**extra):
+    """The environment without anything that would place, configure or reroute a client."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith(_LAUNCHER_PREFIXES) or name.lower().endswith("_proxy"))
+        and name not in _LAUNCHER_NAMES
+    }
+    return kept | {name: str(value) for name, value in extra.items()}
+
+
+def wait_for(condition, timeout=30.0, what="the condition"):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{what} did not come about in {timeout} s"
+        time.sleep(0.03)
+    return result
+
+
+class Collector:
+    def __init__(self, database, log_path, *options, token=None, command=None, **popen):
+        self.database = database
+        self.log_path = log_path
+        self.port = 0
+        self._command = [*(command or [sys.executable, "-m", "trace_collector"]), "serve", *options]
+        self._token = token
+        self._popen = popen
+        self.start()
+
+    def start(self):
+        """Start, or start again on the same port."""
+        environment = clean_environment(TRACE_DATABASE_URL=self.database, TRACE_PORT=self.port)
+        if self._token:
+            environment["TRACE_COLLECTOR_TOKEN"] = self._token
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                self._command, env=environment, stderr=log, **self._popen
+            )
+
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"listening on http://\S+:(\d+),", self.log)
+
+        self.port = int(wait_for(announced, 60, "the collector's start")[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=120)
+        self.get("/healthz")
+
+    def stop(self, how=signal.SIGTERM):
+        self.http.close()
+        self.process.send_signal(how)
+        self.process.wait(30)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def get(self, path, **parameters):
+        response = self.http.get(path, params=parameters)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def post(self, path, **request):
+        response = self.http.post(path, **request)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def has_run(self, run):
+        return self.http.get(f"/runs/{run}").status_code == 200
+
+    def events(self, run, **filters):
+        return self.get(f"/runs/{run}/trace", **filters)["traceEvents"]
+
+    def spans(self, run, **filters):
+        found = [event for event in self.events(run, **filters) if event["ph"] == "X"]
+        return sorted(found, key=lambda event: (event["pid"], event["ts"], -event["dur"]))
+
+    def rows(self, run, **parameters):
+        """The summary, keyed by name, or by module and name."""
+        rows = self.get(f"/runs/{run}/summary", limit=0, **parameters)["rows"]
+        if parameters.get("group_by") == "module":
+            return {(row["module"], row["name"]): row for row in rows}
+        return {row["name"]: row for row in rows}
