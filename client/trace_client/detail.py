@@ -27,15 +27,20 @@ class DetailBudget:
         self._detail_costs: deque[int] = deque(maxlen=5)
         self._durations: deque[int] = deque(maxlen=5)
 
+    @property
+    def is_starting(self) -> bool:
+        return self._steps_done < ALWAYS_DETAILED_STEPS
+
     def record_everything(self) -> None:
         self._automatic, self.level, self.detailed, self.stride = False, "full", True, 1
 
     def next_step(self, step: int, last_duration_ns: int) -> bool:
-        """Choose the detail of `step`, and return whether that is a change."""
+        """Choose the detail of `step`, and return whether the probes need to change."""
         self.model_calls = 0
-        if not self._automatic:
-            return False
         self._steps_done += 1
+        just_started = self._steps_done == ALWAYS_DETAILED_STEPS
+        if not self._automatic:
+            return just_started
         cost = self.detail_cost_ns - self._detail_cost_at_step_start
         self._durations.append(last_duration_ns - cost)
         if cost:
@@ -45,8 +50,8 @@ class DetailBudget:
             self.stride = self._affordable_stride()
         was_detailed = self.detailed
         # Strides are powers of two, so ranks with different ones still share detailed steps.
-        self.detailed = self._steps_done < ALWAYS_DETAILED_STEPS or not step % self.stride
-        return self.detailed != was_detailed
+        self.detailed = self.is_starting or not step % self.stride
+        return self.detailed != was_detailed or just_started
 
     def note_model_call(self) -> bool:
         """Return whether this call ends the detail of the current step."""

@@ -29,7 +29,8 @@ _FINAL_CODES = ("invalid_input", "too_large")
 
 
 class DeliveryError(Exception):
-    """`kind` is "outage", "setup" (for the user to fix) or "refused" (this batch, for good)."""
+    """`kind` is "outage", "refused" (this batch, for good), or what the user must fix: "setup" or
+    "certificate"."""
 
     def __init__(self, kind: str, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
@@ -54,7 +55,10 @@ class Connection:
         # Tried now so that httpx does its imports on the caller's thread, where a fork cannot
         # interrupt them. A failure is reported by the first request.
         with contextlib.suppress(DeliveryError):
-            self._connect()
+            self.prepare()
+
+    def link(self, run_id: str) -> str:
+        return f"{self.url}/runs/{run_id}/open"
 
     def send_batch(self, run_id: str, seq: int, body: bytes) -> None:
         reply = self.request("POST", f"/runs/{run_id}/batches", body)
@@ -62,7 +66,7 @@ class Connection:
             raise self.explain(reply)
 
     def request(self, method: str, path: str, body: bytes = b"") -> Reply:
-        transport = self._transport or self._connect()
+        transport = self.prepare()
         try:
             # The transport is called directly, because `httpx.Client` logs every request.
             response = transport.handle_request(
@@ -80,7 +84,7 @@ class Connection:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 advice = "for a private authority, set TRACE_CA_FILE"
                 message = f"the certificate of {self.url} is not trusted ({error}); {advice}"
-                raise DeliveryError("setup", message) from error
+                raise DeliveryError("certificate", message) from error
             message = f"cannot reach {self._route} ({describe(error)})"
             raise DeliveryError("outage", message) from error
 
@@ -109,7 +113,9 @@ class Connection:
     def _route(self) -> str:
         return f"{self.url} through the proxy {printable(self.proxy)}" if self.proxy else self.url
 
-    def _connect(self) -> httpx.HTTPTransport:
+    def prepare(self) -> httpx.HTTPTransport:
+        if self._transport is not None:
+            return self._transport
         try:
             url = httpx.URL(self._settings.url or "")
             if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:

@@ -58,7 +58,7 @@ class Courier:
         threading.Thread(target=self._run, name="trace-packer", daemon=True).start()
 
     def link(self, run_id: str) -> str:
-        return f"{self._connection.url}/runs/{run_id}/open"
+        return self._connection.link(run_id)
 
     def send_soon(self) -> None:
         self._hurry = True
@@ -124,7 +124,7 @@ class Courier:
             if patient or failure is None or failure is earlier_failure:
                 return False
             failing_for = time.monotonic() - sender.failing_since
-            return failure.kind == "setup" or failing_for > _EXIT_SEND_SECONDS
+            return failure.kind != "outage" or failing_for > _EXIT_SEND_SECONDS
 
         earlier_failure = sender.failure
         _wait(lambda: delivered() or hopeless(), deadline)

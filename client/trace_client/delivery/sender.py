@@ -85,7 +85,7 @@ class Sender:
         self._forbidden_until = now + error.retry_after
         self._retry_at = self._forbidden_until + self._backoff * self._random.uniform(0.5, 1.0)
         self._backoff = min(self._backoff * 2, _MAX_BACKOFF_SECONDS)
-        if error.kind == "setup" or now - self.failing_since > _QUIET_OUTAGE_SECONDS:
+        if error.kind != "outage" or now - self.failing_since > _QUIET_OUTAGE_SECONDS:
             self.warn_of_failure()
 
     def warn_of_failure(self) -> None:

@@ -19,7 +19,7 @@ def enable(enabled: bool) -> None:
 
 def _wrap(fetch: Function) -> Function:
     def traced_fetch(iterator: Any) -> Any:
-        if is_compiling() or not _enabled or (recorder := session.recorder) is None:
+        if is_compiling() or not _enabled or not (recorder := session.recorder or session.start()):
             return fetch(iterator)
         start, lane, failure = perf_counter_ns(), recorder.lane(), None
         was_in_progress = recorder.steps.in_progress

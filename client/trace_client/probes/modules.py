@@ -19,7 +19,7 @@ import torch
 from trace_client import session
 from trace_client.lanes import Site
 from trace_client.messages import warn_once
-from trace_client.probes import memory, phases, torch_internals
+from trace_client.probes import compiled_in_place, memory, phases, torch_internals
 from trace_client.probes.backward import Chain, ForwardPass
 from trace_client.probes.patching import Function, Patch
 from trace_client.probes.torch_internals import MODULE_CALL, is_compiling, next_sequence_number
@@ -38,16 +38,17 @@ class _Thread(threading.local):
     in_model = False
     forward_pass: ForwardPass | None = None
     args: str | None = None
+    stood_in_for: torch.nn.Module | None = None
 
 
 _thread = _Thread()
 _sites: dict[int, Sites] = {}
 _references: dict[int, weakref.ref[torch.nn.Module]] = {}
 _root_patches: dict[type, Patch] = {}
-_detailed = False
-# Told of each outermost call of a module that is not watched, and of each model call's end.
+_detailed = _intercepting = False
+# Told of each outermost call of a module that is not watched, and when a whole model returns.
 on_unknown_model: Callable[[torch.nn.Module], None] | None = None
-on_model_return: Callable[[Recorder], None] | None = None
+on_model_return: Callable[[Recorder, int], None] | None = None
 
 
 def track(modules: list[tuple[torch.nn.Module, Sites]], roots: list[torch.nn.Module]) -> None:
@@ -55,24 +56,35 @@ def track(modules: list[tuple[torch.nn.Module, Sites]], roots: list[torch.nn.Mod
     global _sites
     _references.clear()
     _sites = {}
+    compiled_in_place.unwrap_all()
     for module, sites in modules:
         _remember(module, sites)
+    _compile_patch.set(bool(modules) or on_unknown_model is not None)
     for patch in _root_patches.values():
         patch.remove()
     for root in roots:
         _treat_as_root(root)
 
 
-def set_detailed(detailed: bool) -> None:
-    global _detailed
-    _detailed = detailed
-    _detail_patch.set(detailed)
+def intercept(every_module: bool, *, detailed: bool) -> None:
+    global _detailed, _intercepting
+    _detailed, _intercepting = detailed, every_module
+    _detail_patch.set(every_module)
 
 
 def _remember(module: torch.nn.Module, sites: Sites) -> None:
     key = id(module)
     _sites[key] = sites
     _references[key] = weakref.ref(module, lambda _: _sites.pop(key, None))
+    if (
+        compiled_in_place.wrap(module, _wrap_all)
+        or torch_internals.compiled_original(module) is not None
+    ):
+        warn_once("compiled", "modules inside a compiled region have no spans of their own")
+
+
+def _wrap_all(call: Function) -> Function:
+    return _wrap_root(_wrap_detail(call))
 
 
 def _treat_as_root(module: torch.nn.Module) -> None:
@@ -96,7 +108,7 @@ def _wrap_root(call: Function) -> Function:
 def _call_model(call: Function, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     recorder = session.recorder or session.start()
     entered, thread = perf_counter_ns(), _thread
-    thread.in_model = True
+    thread.in_model, thread.stood_in_for = True, torch_internals.compiled_original(module)
     try:
         if recorder is None:
             return call(module, *args, **kwargs)
@@ -111,9 +123,10 @@ def _call_model(call: Function, module: Any, args: tuple[Any, ...], kwargs: dict
             recorder, phases.FORWARD, entered, call, (module, *args), kwargs
         )
     finally:
-        thread.in_model, thread.args = False, None
-    if on_model_return is not None:
-        on_model_return(recorder)
+        thread.in_model, thread.args, thread.stood_in_for = False, None, None
+    sites = _sites.get(id(module))
+    if on_model_return is not None and sites is not None and not sites.forward.module:
+        on_model_return(recorder, perf_counter_ns())
     return output
 
 
@@ -127,13 +140,13 @@ def _wrap_detail(call: Function) -> Function:
         if is_compiling():
             return call(module, *args, **kwargs)
         entered, thread, sites = perf_counter_ns(), _thread, _sites.get(id(module))
-        if not thread.in_model and _detailed and (sites or _adopt(module)):
+        if not thread.in_model and _intercepting and (sites or _adopt(module)):
             # A loop may call the parts of its model itself, which makes each of them a model.
             if not torch_internals.is_in_backward():
                 _treat_as_root(module)
             return _call_model(traced_module_call, module, args, kwargs)
         recorder = session.recorder
-        if sites is None or recorder is None or not _detailed:
+        if sites is None or recorder is None or not _detailed or module is thread.stood_in_for:
             return call(module, *args, **kwargs)
 
         forward = enclosing = thread.forward_pass
@@ -169,19 +182,35 @@ def _wrap_detail(call: Function) -> Function:
 
 def _adopt(module: torch.nn.Module) -> bool:
     """Decide whether an outermost module that is not watched should be, and return that."""
-    original = torch_internals.compiled_original(module)
-    if original is not None and id(original) in _sites:
-        # The original may be compiled away, so its wrapper takes its place.
-        _remember(module, _sites.pop(id(original)))
-    elif on_unknown_model is not None and not torch_internals.is_in_backward():
+    if on_unknown_model is not None and not torch_internals.is_in_backward():
         on_unknown_model(module)
-    if original is not None and id(module) in _sites:
-        note_compiled()
+    original = torch_internals.compiled_original(module)
+    if original is not None and (sites := _sites.get(id(original))) is not None:
+        _remember(module, sites)  # The original may be compiled away, so its wrapper stands in.
     return id(module) in _sites
 
 
-def note_compiled() -> None:
-    warn_once("compiled", "modules inside a compiled region have no spans of their own")
+def _wrap_compile(compile_in_place: Function) -> Function:
+    def compile_untraced(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # `Module.compile` hands dynamo the method that it finds, which must be torch's own.
+        suspended = [
+            patch for patch in (_detail_patch, *_root_patches.values()) if patch.is_applied
+        ]
+        for patch in suspended:
+            patch.remove()
+        try:
+            result = compile_in_place(module, *args, **kwargs)
+        finally:
+            for patch in suspended:
+                patch.apply()
+        if (sites := _sites.get(id(module))) is not None:
+            _remember(module, sites)
+        elif on_unknown_model is not None:
+            on_unknown_model(module)
+        return result
+
+    return compile_untraced
 
 
 _detail_patch = Patch(torch.nn.Module, MODULE_CALL, _wrap_detail)
+_compile_patch = Patch(torch.nn.Module, "compile", _wrap_compile)

@@ -47,6 +47,10 @@ def track(optimizers: list[tuple[Any, dict[str, Site]]]) -> None:
         session.recorder.steps.await_optimizers({id(optimizer) for optimizer, _ in optimizers})
 
 
+def are_any_watched() -> bool:
+    return bool(_methods)
+
+
 def _forget(key: int, _: object) -> None:
     for entry in [entry for entry in _methods if entry[0] == key]:
         del _methods[entry]

@@ -27,10 +27,10 @@ class Patch:
         self._wrap = wrap
         self._original: Any = None
         self._wrapper: Function | None = None
-        self._applied = False
+        self.is_applied = False
 
     def apply(self) -> None:
-        if self._applied:
+        if self.is_applied:
             return
         own = vars(self._owner).get(self._name, _ABSENT)
         if self._wrapper is None or own is not self._original:
@@ -38,16 +38,16 @@ class Patch:
             inner = self._inherited() if own is _ABSENT else own
             self._wrapper = functools.wraps(getattr(self._owner, self._name))(self._wrap(inner))
         setattr(self._owner, self._name, self._wrapper)
-        self._applied = True
+        self.is_applied = True
 
     def remove(self) -> None:
-        if not self._applied or vars(self._owner).get(self._name) is not self._wrapper:
+        if not self.is_applied or vars(self._owner).get(self._name) is not self._wrapper:
             return  # Taking out a wrapper that someone has wrapped would undo their patch too.
         if self._original is _ABSENT:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
-        self._applied = False
+        self.is_applied = False
 
     def set(self, applied: bool) -> None:
         self.apply() if applied else self.remove()

@@ -46,7 +46,8 @@ def ends_recomputation(error: BaseException) -> bool:
 
 def compiled_original(module: Any) -> torch.nn.Module | None:
     """Return the module that `torch.compile` wrapped in `module`, if it did."""
-    original: torch.nn.Module | None = module._modules.get("_orig_mod")
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    original: torch.nn.Module | None = module._orig_mod if is_wrapper else None
     return original
 
 

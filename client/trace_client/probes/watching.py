@@ -18,6 +18,7 @@ from trace_client.values import text
 _lock = threading.RLock()
 _watches: list[Watch] = []
 _probes_are_loaded = False
+_is_looking = False
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,19 @@ def watch(models: list[Any], optimizers: list[Any], style: Style | None = None) 
     return same or new
 
 
+def keep_looking() -> None:
+    """Keep installed the probes that notice models and loaders that are not watched yet."""
+    global _is_looking
+    _is_looking = True
+    refresh()
+
+
 def refresh() -> None:
     """Install exactly the probes that the current watches need."""
     global _probes_are_loaded
     with _lock:
         watches = _watches if session.recorder is not None else []
-        if not (watches or _probes_are_loaded):
+        if not (watches or _probes_are_loaded or _is_looking):
             return
         try:
             from trace_client.probes import backward, data, modules, optimizers
@@ -92,7 +100,7 @@ def refresh() -> None:
         _guard("module", _follow_budget)
         _guard("backward", lambda: backward.enable(bool(roots)))
         _guard("optimizer", lambda: optimizers.track(_optimizer_sites(watches)))
-        _guard("data loading", lambda: data.enable(bool(watches)))
+        _guard("data loading", lambda: data.enable(bool(watches) or _is_looking))
 
 
 def _follow_budget() -> None:
@@ -101,12 +109,13 @@ def _follow_budget() -> None:
     from trace_client.probes import modules
 
     recorder = session.recorder
-    if recorder is None or not _watches:
-        modules.set_detailed(False)
+    if recorder is None or not (_watches or _is_looking):
+        modules.intercept(_is_looking, detailed=False)
         return
     if any(watch._style.mirror for watch in _watches):  # Log files promise every call.
         recorder.budget.record_everything()
-    modules.set_detailed(recorder.budget.detailed)
+    detailed = recorder.budget.detailed
+    modules.intercept(detailed or (_is_looking and recorder.budget.is_starting), detailed=detailed)
 
 
 def _guard(probe: str, install: Callable[[], None]) -> None:
@@ -123,14 +132,19 @@ def _in_order_of_precedence(watches: list[Watch]) -> list[Watch]:
 
 def _module_sites(watches: list[Watch]) -> list[tuple[Any, Any]]:
     from trace_client.probes.modules import Sites
+    from trace_client.probes.torch_internals import compiled_original
 
     named = []
     for watch in _in_order_of_precedence(watches):
         style = watch._style
         for model in _alive(watch._models):
             submodules = list(model.named_modules())
+            # The wrapper that `torch.compile` puts around a module stands in for it.
+            originals = {id(compiled_original(module)) for _, module in submodules}
             for path, module in submodules:
-                if (name := style.class_name(module)) is not None:
+                original = compiled_original(module)
+                name = style.class_name(module if original is None else original)
+                if name is not None and id(module) not in originals:
                     forward, backward = (
                         Site(
                             text(f"{name}.{side}"),

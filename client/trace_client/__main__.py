@@ -1,0 +1,5 @@
+import sys
+
+from trace_client.cli import main
+
+sys.exit(main())

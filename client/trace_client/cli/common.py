@@ -1,0 +1,21 @@
+"""What the commands share."""
+
+import argparse
+from dataclasses import replace
+
+from trace_client.settings import Settings, with_scheme
+
+
+class CommandError(Exception):
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def settings_for(options: argparse.Namespace) -> Settings:
+    settings = Settings.from_environment()
+    return replace(settings, url=with_scheme(options.url)) if options.url else settings
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")

@@ -1,0 +1,106 @@
+"""upload a spool that a dead or offline job left"""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from trace_client.cli.common import CommandError, add_json_option, settings_for
+from trace_client.delivery import spool
+from trace_client.delivery.connection import Connection, DeliveryError
+from trace_client.settings import valid_run_id
+
+_TAKEN = f".taken{spool.SUFFIX}"
+_KEPT = ".kept"
+_PAUSES_SECONDS = (0.2, 0.5, 1.0, 2.0, 4.0)
+
+
+@dataclass
+class _Tally:
+    batches: int = 0
+    events: int = 0
+    runs: dict[str, str] = field(default_factory=dict)  # Each with its link.
+    problems: list[str] = field(default_factory=list)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    meaning = "the spool, or one run's folder in it (default: TRACE_SPOOL_DIR)"
+    parser.add_argument("directory", nargs="?", type=Path, metavar="DIR", help=meaning)
+    add_json_option(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    settings, tally = settings_for(options), _Tally()
+    if settings.url is None:
+        raise CommandError("name the collector with --url or TRACE_COLLECTOR_URL")
+    if options.directory and not options.directory.is_dir():
+        raise CommandError(f"{options.directory} is not a folder")
+    directory = (options.directory or settings.spool_dir).resolve()
+    files = sorted(directory.rglob(f"[!.]*{spool.SUFFIX}"))
+    with contextlib.closing(Connection(settings)) as connection:
+        for number, path in enumerate(files, 1):
+            if sys.stderr.isatty():
+                print(f"file {number} of {len(files)}", end="\r", file=sys.stderr)
+            _upload_file(connection, path, tally)
+            if path.parent != directory:
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+    if options.json:
+        print(json.dumps(asdict(tally)))
+    else:
+        print(f"uploaded {tally.events:,} events in {tally.batches:,} batches from {directory}")
+        for run_id, link in tally.runs.items():
+            print(f"run {run_id}: {link}")
+    for problem in tally.problems:
+        print(f"tracectl: {problem}", file=sys.stderr)
+    return 1 if tally.problems else 0
+
+
+def _upload_file(connection: Connection, path: Path, tally: _Tally) -> None:
+    run_id, problems = valid_run_id(path.parent.name), []
+    try:
+        if not path.name.endswith(_TAKEN):  # Tells a job that is still alive to write elsewhere.
+            path = path.rename(path.with_suffix(_TAKEN))
+    except FileNotFoundError:  # That job has just delivered it.
+        return
+    except OSError:  # A read-only copy, which is uploaded and left as it is.
+        pass
+    with path.open("rb") as file:
+        while True:
+            position = file.tell()
+            try:
+                if (record := spool.read_record(file)) is None:
+                    break
+                _send(connection, run_id, record)
+            except spool.DamagedRecord:
+                problems.append(f"the batch at byte {position} is damaged or cut short")
+                spool.skip_damage(file, position)
+            except DeliveryError as error:
+                if error.kind != "refused":
+                    raise CommandError(f"{error}. What was not uploaded is still there") from None
+                problems.append(str(error))
+            else:
+                tally.batches, tally.events = tally.batches + 1, tally.events + record.event_count
+                tally.runs[run_id] = connection.link(run_id)
+    with contextlib.suppress(OSError):
+        if problems:
+            path = path.rename(path.with_suffix(_KEPT))
+        elif path.name.endswith(_TAKEN):
+            path.unlink()
+    if problems:
+        more = f", and {len(problems) - 1} more" if problems[1:] else ""
+        tally.problems.append(f"{path}: {problems[0]}{more}. The rest was uploaded")
+
+
+def _send(connection: Connection, run_id: str, record: spool.Record) -> None:
+    for pause in (*_PAUSES_SECONDS, None):
+        try:
+            connection.send_batch(run_id, record.seq, record.body)
+            return
+        except DeliveryError as error:
+            if error.kind != "outage" or pause is None:
+                raise
+            time.sleep(max(pause, error.retry_after))
