@@ -8,5 +8,5 @@ def heading(text: str) -> None:
 def figure(label: str, value: str, target: str = "", met: bool | None = None) -> None:
     verdict = "" if met is None else "met" if met else "MISSED"
     print(
-        f"  {label:<54}{value:>22}  {f'target {target}: {verdict}' if target else ''}", flush=True
+        f"  {label:<48}{value:>40}  {f'target {target}: {verdict}' if target else ''}", flush=True
     )

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 from tests.support.collector import clean_environment
 
@@ -19,12 +20,16 @@ class Programs:
             "TRACE_COLLECTOR_URL": url,
             "TRACE_SPOOL_DIR": self.spool,
             "OMP_NUM_THREADS": 1,
+            "PYTHONPATH": Path(__file__).parents[2],
         }
         self._started = []
 
+    def source(self, *parts):
+        return "\n".join(map(textwrap.dedent, parts))
+
     def write(self, *sources, name="program.py"):
         path = self.folder / name
-        path.write_text("\n".join(map(textwrap.dedent, sources)))
+        path.write_text(self.source(*sources))
         return str(path)
 
     def start(self, command, **variables):
@@ -42,8 +47,8 @@ class Programs:
         self._started.append(process)
         return process
 
-    def finish(self, process, status=0):
-        stdout, stderr = process.communicate(timeout=180)
+    def finish(self, process, status=0, input=None):
+        stdout, stderr = process.communicate(input, timeout=180)
         assert process.returncode == status, stderr
         return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 

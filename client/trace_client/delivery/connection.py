@@ -13,8 +13,7 @@ import urllib.request
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
+from trace_client.delivery.httpx_import import httpx
 from trace_client.messages import describe
 from trace_client.settings import Settings, printable
 from trace_client.values import text

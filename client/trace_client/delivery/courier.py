@@ -144,6 +144,7 @@ class Courier:
                 request = self._requests.get(timeout=pause)
             try:
                 request.action() if request else self._tick()
+                self._spill_unacknowledged()
             except Exception as error:
                 warn_once("packer", f"packing failed unexpectedly ({describe(error)})")
             if request:
@@ -159,7 +160,6 @@ class Courier:
         due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
         if self._hurry or idle_for > due_after - _TICK_SECONDS / 2:
             self._cut()
-        self._spill_unacknowledged()
 
     def _cut(self) -> None:
         self._hurry, self._last_cut = False, time.monotonic()

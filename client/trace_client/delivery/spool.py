@@ -102,7 +102,7 @@ class Spool:
         with self._lock:
             used = sum(segment.size for segment in self._segments)
             if used + record.size > self._max_bytes and not past_limit:
-                raise SpoolFull(f"it has reached its limit of {self._max_bytes / 2**20:g} MiB")
+                raise SpoolFull(f"it is at its limit of {round(self._max_bytes / 2**20, 3):g} MiB")
             while not self._write(self._writable_segment(run_id, record.seq), record):
                 self._segments.pop()
 

@@ -69,7 +69,11 @@ def track(modules: list[tuple[torch.nn.Module, Sites]], roots: list[torch.nn.Mod
 def intercept(every_module: bool, *, detailed: bool) -> None:
     global _detailed, _intercepting
     _detailed, _intercepting = detailed, every_module
-    _detail_patch.set(every_module)
+    # Compiled code checks that the wrapper it saw is still there, and would compile again.
+    is_needed = (
+        _detail_patch.is_applied and bool(_sites) and torch_internals.has_compiled_anything()
+    )
+    _detail_patch.set(every_module or is_needed)
 
 
 def _remember(module: torch.nn.Module, sites: Sites) -> None:
@@ -137,10 +141,10 @@ def _device_of(module: torch.nn.Module) -> torch.device | None:
 
 def _wrap_detail(call: Function) -> Function:
     def traced_module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or not _intercepting:
             return call(module, *args, **kwargs)
         entered, thread, sites = perf_counter_ns(), _thread, _sites.get(id(module))
-        if not thread.in_model and _intercepting and (sites or _adopt(module)):
+        if not thread.in_model and (sites or _adopt(module)):
             # A loop may call the parts of its model itself, which makes each of them a model.
             if not torch_internals.is_in_backward():
                 _treat_as_root(module)

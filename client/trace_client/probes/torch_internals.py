@@ -39,6 +39,11 @@ def autograd_is_compiled() -> bool:
     return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
+def has_compiled_anything() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(getattr(frames, "FRAME_COUNTER", True))
+
+
 def ends_recomputation(error: BaseException) -> bool:
     """Checkpointing raises this on purpose, once it has recomputed all that it needs."""
     return type(error).__name__ == "_StopRecomputationError"

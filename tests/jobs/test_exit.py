@@ -1,0 +1,156 @@
+"""However a process ends, its events are kept and its exit status is its own."""
+
+import signal
+import time
+
+import pytest
+
+from tests.support.collector import wait_for
+from tests.support.postgres import free_port
+from tests.support.programs import TRACECTL, announced_runs
+
+START = """
+    import os, signal, sys, time
+    import trace_client as tc
+    with tc.span("done"):
+        pass
+    tc.begin("open")
+"""
+READY = "print(flush=True)"
+
+
+def outcome(sink, run):
+    spans = {span["name"]: "unfinished" in span["args"] for span in sink.spans(run)}
+    return sink.get(f"/runs/{run}")["status"], spans
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_status", "run_status"),
+    [
+        ("pass", 0, "finished"),
+        ("sys.exit(3)", 3, "finished"),
+        ("raise ValueError", 1, "failed"),
+        ("sys.excepthook = lambda *_: print('own hook')\nraise ValueError", 1, "failed"),
+        ("raise KeyboardInterrupt", -signal.SIGINT, "failed"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM, "failed"),
+    ],
+)
+def test_the_end_of_a_program_flushes(programs, sink, run, ending, exit_status, run_status):
+    done = programs.run(programs.source(START, ending), exit_status, TRACE_RUN_ID=run)
+    assert outcome(sink, run) == (run_status, {"done": False, "open": True})
+    assert ("own hook" in done.stdout) == ("own hook" in ending)
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "time.sleep(600)",
+        # Locks a mutex twice: blocked in C for good, as in a collective, where no handler runs.
+        "import ctypes\nm = ctypes.create_string_buffer(64)\n"
+        "for _ in 'ab': ctypes.CDLL(None).pthread_mutex_lock(m)",
+    ],
+)
+def test_sigterm_flushes_and_still_kills(programs, sink, run, waiting):
+    unchanged = "assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL"
+    process = programs.start(programs.source(START, unchanged, READY, waiting), TRACE_RUN_ID=run)
+    process.stdout.readline()
+    time.sleep(0.1)
+    process.terminate()
+    assert "Stack" not in programs.finish(process, -signal.SIGTERM).stderr
+    assert outcome(sink, run) == ("failed", {"done": False, "open": True})
+
+
+@pytest.mark.parametrize("installed", ["before", "after"])
+def test_the_programs_own_sigterm_handler_is_undisturbed(programs, sink, run, installed):
+    handler = """
+        import signal, sys, time
+        def save(*_):
+            time.sleep(0.3)
+            tc.end("open")
+            print("saved", tc.flush())
+            sys.exit(7)
+        assert signal.signal(signal.SIGTERM, save) == signal.SIG_DFL
+    """
+    parts = (handler, START) if installed == "before" else (START, handler)
+    process = programs.start(programs.source(*parts, READY, "time.sleep(600)"), TRACE_RUN_ID=run)
+    process.stdout.readline()
+    process.terminate()
+    assert programs.finish(process, 7).stdout == "saved True\n"
+    assert outcome(sink, run) == ("finished", {"done": False, "open": False})
+
+
+@pytest.mark.parametrize("collector_is_up", [True, False])
+def test_sigkill_loses_only_the_last_moments(programs, sink, run, collector_is_up):
+    ticking = """
+        while True:
+            tc.counter("clock", time.time())
+            time.sleep(0.02)
+    """
+    url = sink.url if collector_is_up else f"127.0.0.1:{free_port()}"
+    process = programs.start(
+        programs.source(START, ticking), TRACE_RUN_ID=run, TRACE_COLLECTOR_URL=url
+    )
+    wait_for(lambda: sink.has_run(run) or list(programs.spool.glob("*/*")))
+    process.kill()
+    programs.finish(process, -signal.SIGKILL)
+    if not collector_is_up:
+        programs.run([*TRACECTL, "sync"])
+    assert outcome(sink, run) == ("running", {"done": False, "open": True})
+    assert sink.get(f"/runs/{run}")["counter_count"] > 0
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing_children_start_clean_and_flush(programs, sink, method):
+    done = programs.run(f"""
+        import multiprocessing, time
+        import trace_client as tc
+
+        def work(fail):
+            with tc.span("child"):
+                assert not fail
+
+        if __name__ == "__main__":
+            with tc.span("before"):
+                pass
+            context = multiprocessing.get_context("{method}")
+            with tc.span("around"):
+                for fail in (False, True):
+                    child = context.Process(target=work, args=[fail])
+                    child.start()
+                    child.join()
+                    assert child.exitcode == fail
+                for _ in range(10):  # The signal must not be taken for the parent's.
+                    child = context.Process(target=time.sleep, args=[60])
+                    child.start()
+                    child.terminate()
+                    child.join()
+                    assert child.exitcode == -15
+    """)
+    (run,) = announced_runs(done.stderr)
+    calls = {name: row["calls"] for name, row in sink.rows(run).items()}
+    assert calls == {"before": 1, "around": 1, "child": 2}
+    shown = sink.get(f"/runs/{run}")
+    assert (shown["status"], len(shown["ranks"])) == ("finished", 1)
+    assert [helper["status"] for helper in shown["helpers"]] == ["finished", "failed"]
+
+
+def test_loader_workers_record_as_helpers(programs, sink):
+    done = programs.run("""
+        import torch, trace_client as tc
+
+        class Samples:
+            def __len__(self):
+                return 8
+            @tc.span("decode")
+            def __getitem__(self, index):
+                return torch.ones(1)
+
+        with tc.run(name="set up in code"):
+            tc.watch(model := torch.nn.Linear(1, 1))
+            for batch in torch.utils.data.DataLoader(Samples(), num_workers=2):
+                model(batch)
+    """)
+    (run,) = announced_runs(done.stderr)
+    shown, rows = sink.get(f"/runs/{run}"), sink.rows(run)
+    assert (len(shown["ranks"]), len(shown["helpers"])) == (1, 2)
+    assert rows["decode"]["calls"] == rows["data"]["calls"] == rows["Linear.forward"]["calls"] == 8
