@@ -184,7 +184,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         Collector(f"sqlite:///{folder}/traces.db", Path(folder, "log")) as collector,
     ):
-        for workload in ("tiny", "distilgpt2"):
+        for workload in ("tiny", "tiny_adamw", "distilgpt2"):
             heading(
                 f"Added to a step of {workload} (wall time, and the client's threads' CPU time)"
             )
@@ -197,7 +197,7 @@ def main() -> None:
                     f"{added:,.0f} ± {error:,.0f} µs, {added / step:.2%} of {step / 1e3:.1f} ms",
                 )
             theirs, *_, steps, full, default = results.values()
-            if workload == "tiny":
+            if workload != "distilgpt2":
                 ratio = full["added"] / theirs["added"]
                 figure(
                     "steps and phases",

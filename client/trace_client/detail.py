@@ -4,11 +4,17 @@ from collections import deque
 from statistics import median_low
 
 ALWAYS_DETAILED_STEPS = 10
-# The share of step time that module spans may take. The rest of the 1 % is left for phases,
-# delivery, and what no stopwatch inside a probe can see, such as evicted caches.
-_DETAIL_SHARE = 0.003
+_BUDGET = 0.009
+# Module spans get what phases and delivery leave of the budget, but never less than this.
+_MIN_DETAIL_SHARE = 0.001
+# A stopwatch inside a probe misses the wrapper's call and the caches that it evicts. The overhead
+# benchmark finds the whole cost to be up to this many times what the stopwatch sees.
+UNSEEN_COST_FACTOR = 2
 # A step that never ends, such as a long evaluation, must not stay detailed for good.
 _MAX_DETAILED_MODEL_CALLS = 256
+# The phases of a step that is not detailed get memory readings about this often.
+_MEMORY_INTERVAL_NS = 200_000_000
+_STEPS_BETWEEN_CHOICES = 16
 _MAX_STRIDE = 2**16
 
 
@@ -17,14 +23,18 @@ class DetailBudget:
         self._automatic = level == "auto"
         self.level = level
         self.detailed = level != "steps"
+        self.reads_memory = True
         self.stride = 1
         # Probes add the time that they spend on the training thread to these two.
         self.phase_cost_ns = 0
         self.detail_cost_ns = 0
-        self._detail_cost_at_step_start = 0
+        self.background_share = 0.003  # Until the packer has measured it.
+        self._at_last_choice = (0, 0, 0)
         self._steps_done = 0
-        self.model_calls = 0
+        self._since_memory_ns = 0
+        self._model_calls = 0
         self._detail_costs: deque[int] = deque(maxlen=5)
+        self._phase_costs: deque[int] = deque(maxlen=5)
         self._durations: deque[int] = deque(maxlen=5)
 
     @property
@@ -36,32 +46,45 @@ class DetailBudget:
 
     def next_step(self, step: int, last_duration_ns: int) -> bool:
         """Choose the detail of `step`, and return whether the probes need to change."""
-        self.model_calls = 0
         self._steps_done += 1
-        just_started = self._steps_done == ALWAYS_DETAILED_STEPS
-        if not self._automatic:
-            return just_started
-        cost = self.detail_cost_ns - self._detail_cost_at_step_start
-        self._durations.append(last_duration_ns - cost)
-        if cost:
-            self._detail_cost_at_step_start = self.detail_cost_ns
-            self._detail_costs.append(cost)
-        if self._detail_costs and (self.detailed or not step % 16):
-            self.stride = self._affordable_stride()
-        was_detailed = self.detailed
-        # Strides are powers of two, so ranks with different ones still share detailed steps.
-        self.detailed = self.is_starting or not step % self.stride
-        return self.detailed != was_detailed or just_started
+        self._since_memory_ns += last_duration_ns
+        was_detailed, self._model_calls = self.detailed, 0
+        if self._automatic:
+            if was_detailed or not step % _STEPS_BETWEEN_CHOICES:
+                self._choose_stride(last_duration_ns)
+            # Strides are powers of two, so ranks with different ones still share detailed steps.
+            self.detailed = not step % self.stride or self._steps_done < ALWAYS_DETAILED_STEPS
+        self.reads_memory = (
+            self.detailed
+            or self._since_memory_ns > _MEMORY_INTERVAL_NS
+            or self._steps_done < ALWAYS_DETAILED_STEPS
+        )
+        if self.reads_memory:
+            self._since_memory_ns = 0
+        return self.detailed != was_detailed or self._steps_done == ALWAYS_DETAILED_STEPS
 
     def note_model_call(self) -> bool:
         """Return whether this call ends the detail of the current step."""
-        self.model_calls += 1
-        if self._automatic and self.detailed and self.model_calls > _MAX_DETAILED_MODEL_CALLS:
+        self._model_calls += 1
+        if self._automatic and self._model_calls > _MAX_DETAILED_MODEL_CALLS:
             self.detailed = False
             return True
         return False
 
+    def _choose_stride(self, last_duration_ns: int) -> None:
+        steps, phase_cost, detail_cost = self._at_last_choice
+        self._at_last_choice = (self._steps_done, self.phase_cost_ns, self.detail_cost_ns)
+        detail_cost = self.detail_cost_ns - detail_cost
+        self._durations.append(last_duration_ns - detail_cost)
+        self._phase_costs.append((self.phase_cost_ns - phase_cost) // (self._steps_done - steps))
+        if detail_cost:
+            self._detail_costs.append(detail_cost)
+        if self._detail_costs:
+            self.stride = self._affordable_stride()
+
     def _affordable_stride(self) -> int:
-        allowance = max(median_low(self._durations), 1) * _DETAIL_SHARE
-        needed = int(median_low(self._detail_costs) / allowance)
+        duration = max(median_low(self._durations), 1)
+        phases = UNSEEN_COST_FACTOR * median_low(self._phase_costs) / duration
+        share = max(_BUDGET - phases - self.background_share, _MIN_DETAIL_SHARE)
+        needed = int(UNSEEN_COST_FACTOR * median_low(self._detail_costs) / (duration * share))
         return min(1 << needed.bit_length(), _MAX_STRIDE)

@@ -141,5 +141,6 @@ class Lane:
 
     def busy_ns(self, now: int) -> int:
         """Return how much of the lane's life so far was covered by spans."""
-        bottom, *outermost = self.stack[:2]
-        return int(bottom[CHILDREN_NS] + sum(now - frame[START] for frame in outermost))
+        stack = self.stack
+        busy: int = stack[0][CHILDREN_NS] + (now - stack[1][START] if len(stack) > 1 else 0)
+        return busy

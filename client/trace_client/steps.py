@@ -30,7 +30,8 @@ class Steps:
         self.has_module_spans = False
         self._counted_by_user = False
         self._just_ended = False
-        self._busy_at_start: tuple[Lane, int] | None = None
+        self._first_lane: Lane | None = None
+        self._busy_at_start = 0
         self._awaited: set[Hashable] = set()
         self._updated: set[Hashable] = set()
         self._last_update = 0
@@ -45,12 +46,15 @@ class Steps:
         if self.in_progress:
             return
         self.in_progress, self._just_ended = True, False
-        if self._busy_at_start is None:  # Setting up is no part of the first step.
-            lane = self._recorder.lane()
-            self._frame[START], self._busy_at_start = now, (lane, lane.busy_ns(now))
+        if self._first_lane is None:  # Setting up is no part of the first step.
+            self._first_lane = self._recorder.lane()
+            self._frame[START], self._busy_at_start = now, self._first_lane.busy_ns(now)
 
-    def note_model_call(self) -> None:
-        if self._recorder.budget.note_model_call():
+    def note_model_call(self, now: int) -> None:
+        if not self.in_progress:
+            self.note_work(now)
+        budget = self._recorder.budget
+        if budget.detailed and budget.note_model_call():
             self._announce_detail()
 
     def renumber(self, step: int) -> None:
@@ -75,11 +79,13 @@ class Steps:
     def forget_optimizer(self, optimizer: Hashable) -> None:
         self._awaited = self._awaited - {optimizer}
 
-    def note_update_begin(self, optimizer: Hashable) -> None:
+    def note_update_begin(self, optimizer: Hashable, now: int) -> None:
         if optimizer in self._updated:
             # It is back before the others had their turn, so they do not run every iteration.
             self._awaited = (self._awaited & self._updated) or {optimizer}
             self.end_by_probe(self._last_update)
+        if not self.in_progress:
+            self.note_work(now)
 
     def note_update_end(self, optimizer: Hashable, now: int) -> None:
         self._updated.add(optimizer)
@@ -92,18 +98,23 @@ class Steps:
         lane = recorder.lane()
         with recorder.lock:
             frame = self._frame
-            now = max(now, frame[START])  # Another thread may just have ended a step.
+            if now < frame[START]:  # Another thread has just ended a step.
+                now = frame[START]
             duration, busy = now - frame[START], lane.busy_ns(now)
             # A step's self time is what no span of the thread that ends it accounts for.
-            first_lane, busy_before = self._busy_at_start or (lane, 0)
-            if first_lane is lane:
-                frame[CHILDREN_NS] = min(max(busy - busy_before, 0), duration)
+            if lane is self._first_lane or self._first_lane is None:
+                covered = busy - self._busy_at_start
+                frame[CHILDREN_NS] = covered if 0 <= covered <= duration else duration
             if self.has_module_spans:
                 frame[ARGS] = _DETAILED if recorder.budget.detailed else _PARTLY_DETAILED
             self.in_progress = self.has_module_spans = False
             self.lane.close(frame, now)
             recorder.step += 1
-            self._frame, self._busy_at_start = self.lane.open(_STEP, now), (lane, busy)
+            self._frame, self._first_lane, self._busy_at_start = (
+                self.lane.open(_STEP, now),
+                lane,
+                busy,
+            )
             self._updated.clear()
             detail_changed = recorder.budget.next_step(recorder.step, duration)
         if detail_changed:

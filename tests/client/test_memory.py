@@ -1,5 +1,6 @@
 """Memory readings and device counters. Accelerators are simulated, except in the GPU tests."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,14 @@ def test_on_a_cpu_the_process_is_measured_and_the_hog_is_found(traced):
     assert kept["0"] < 8 * MIB < 60 * MIB < kept["1.0"] < 70 * MIB
 
 
+def test_without_proc_psutil_reads_the_process(monkeypatch):
+    now = time.perf_counter_ns() + 10**9
+    expected = memory.read(now)[1]
+    memory._forget_parent()
+    monkeypatch.setattr(memory, "_STATM", "/absent")
+    assert memory.read(now)[1] == pytest.approx(expected, abs=32 * MIB)
+
+
 def simulated(started=True, **calls):
     properties = SimpleNamespace(total_memory=80)
     defaults = {"current_device": lambda: 3, "get_device_properties": lambda _: properties}
@@ -81,7 +90,7 @@ def test_the_models_device_wins_over_the_current_one(monkeypatch):
         torch, "npu", simulated(memory_stats_as_nested_dict=statistics), raising=False
     )
     memory.choose(SimpleNamespace(type="npu", index=5))
-    assert (memory.read()[0].name, memory.read()[1]) == ("npu:5", 5)
+    assert (memory.read(0)[0].name, memory.read(0)[1]) == ("npu:5", 5)
 
 
 def test_a_device_that_has_not_started_is_not_touched(traced, monkeypatch):

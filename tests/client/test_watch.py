@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import trace_client as tc
 from tests.support.models import Net, batch, linear, mlp, sgd, train, weights
 from trace_client.detail import ALWAYS_DETAILED_STEPS, DetailBudget
-from trace_client.probes import backward
+from trace_client.probes import backward, forward_passes
 
 
 def patchable_parts():
@@ -151,9 +151,17 @@ def test_no_tensor_model_or_optimizer_is_kept_alive(traced):
         references = [weakref.ref(item) for item in (inputs, model, optimizer)]
         del inputs, model, optimizer
         assert [reference() for reference in references] == [None] * 3
-        assert not [item for item in gc.get_objects() if type(item) is backward.ForwardPass]
     finally:
         gc.enable()
+
+
+def test_what_is_noted_for_backward_goes_with_the_graph(traced):
+    tc.watch(model := mlp())
+    outputs = [model(batch()).relu_() for _ in range(100)]
+    outputs[0].sum().backward()
+    assert traced.calls()["Linear.backward"] == 2
+    del outputs
+    assert len(forward_passes._alive) <= forward_passes._latest.maxlen
 
 
 def test_a_loop_that_calls_only_the_parts_of_its_model(traced):
@@ -293,7 +301,7 @@ def test_a_scheduler_gives_no_warning_and_the_same_schedule(traced, scheduler_fi
 
 def test_a_probe_that_fails_switches_itself_off_with_one_warning(traced, monkeypatch, capsys):
     monkeypatch.setattr(backward, "_failed", False)
-    monkeypatch.setattr(backward, "_walk", lambda _: 1 / 0)
+    monkeypatch.setattr(backward, "_numbered_nodes", lambda _: 1 / 0)
     plain, model = mlp(), mlp()
     tc.watch(model, optimizer := sgd(model))
     assert train(model, optimizer) == train(plain, sgd(plain))
@@ -329,7 +337,9 @@ def test_steps_that_are_too_short_for_the_budget_are_sampled(traced):
     assert min(overhead["training_thread_ns"], overhead["background_ns"], overhead["fraction"]) > 0
 
 
-@pytest.mark.parametrize(("cost_ms", "step_ms", "stride"), [(1, 1000, 1), (3, 500, 4), (3, 20, 64)])
+@pytest.mark.parametrize(
+    ("cost_ms", "step_ms", "stride"), [(1, 1000, 1), (3, 500, 4), (3, 20, 64), (1, 20, 32)]
+)
 def test_the_stride_is_the_least_power_of_two_within_the_budget(cost_ms, step_ms, stride):
     budget, detailed = DetailBudget("auto"), []
     for step in range(1, 200):

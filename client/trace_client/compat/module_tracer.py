@@ -52,7 +52,7 @@ class _TimedBlock(Span):
         if not self._with_memory:
             return NO_READING
         memory.choose()
-        return memory.read()
+        return memory.read(perf_counter_ns())
 
 
 @functools.lru_cache(maxsize=4096)

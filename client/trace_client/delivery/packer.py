@@ -9,6 +9,7 @@ from typing import Any
 
 from trace_client.delivery import wire
 from trace_client.delivery.description import Description
+from trace_client.detail import UNSEEN_COST_FACTOR
 from trace_client.lanes import RECORD_WIDTH, Site
 from trace_client.recorder import COUNTER_WIDTH, Recorder
 
@@ -17,6 +18,7 @@ BATCH_EVENTS = 10_000
 _MAX_INFLATED_BYTES = 8 * 2**20
 _MAX_OPEN_SPANS = 4096
 _START_FIELD = 2
+_SHARE_INTERVAL_NS = 5 * 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class Packer:
         self._description = description
         self._background_ns = background_ns
         self._spans_packed = 0
+        self._share_measured = (time.perf_counter_ns(), 0)
         self.next_seq = 0
 
     @property
@@ -79,7 +82,11 @@ class Packer:
 
     def _header(self, state: str, now: int) -> dict[str, Any]:
         recorder, budget = self._recorder, self._recorder.budget
-        probes_ns = budget.phase_cost_ns + budget.detail_cost_ns
+        probes_ns = UNSEEN_COST_FACTOR * (budget.phase_cost_ns + budget.detail_cost_ns)
+        background_ns, (then, background_then) = self._background_ns(), self._share_measured
+        if now - then > _SHARE_INTERVAL_NS:
+            budget.background_share = (background_ns - background_then) / (now - then)
+            self._share_measured = (now, background_ns)
         return {
             "seq": self.next_seq,
             "state": state,
@@ -89,7 +96,7 @@ class Packer:
             "gaps": recorder.losses.gaps(),
             "overhead": {
                 "training_thread_ns": probes_ns + self._spans_packed * _span_cost_ns(),
-                "background_ns": self._background_ns(),
+                "background_ns": background_ns,
                 "detail": budget.level,
                 "detail_stride": budget.stride,
             },

@@ -10,7 +10,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
@@ -20,27 +19,40 @@ from trace_client import session
 from trace_client.lanes import Site
 from trace_client.messages import warn_once
 from trace_client.probes import compiled_in_place, memory, phases, torch_internals
-from trace_client.probes.backward import Chain, ForwardPass
+from trace_client.probes.forward_passes import NO_CALL, ForwardPass
 from trace_client.probes.patching import Function, Patch
-from trace_client.probes.torch_internals import MODULE_CALL, is_compiling, next_sequence_number
+from trace_client.probes.torch_internals import (
+    MODULE_CALL,
+    is_compiling,
+    is_in_backward,
+    next_sequence_number,
+)
 from trace_client.recorder import Recorder
 
 _RECOMPUTED = '{"recomputed":true}'
 
 
-@dataclass(frozen=True)
-class Sites:
-    forward: Site
-    backward: Site | None
+# A module's forward site, and its backward site unless it is traced forward only.
+Sites = tuple[Site, Site | None]
+
+
+class _ModelCall:
+    """A thread's outermost call of a watched module, in a detailed step."""
+
+    def __init__(self, recorder: Recorder, module: torch.nn.Module, is_recomputation: bool) -> None:
+        recorder.steps.has_module_spans = True
+        self.lane, self.budget = recorder.lane(), recorder.budget
+        self.args = _RECOMPUTED if is_recomputation else None
+        self.innermost = NO_CALL
+        self.forward_pass = ForwardPass(threading.current_thread())
+        self.stood_in_for = torch_internals.compiled_original(module)
 
 
 class _Thread(threading.local):
-    in_model = False
-    forward_pass: ForwardPass | None = None
-    args: str | None = None
-    stood_in_for: torch.nn.Module | None = None
+    model_call: Any = None
 
 
+_UNDETAILED = object()
 _thread = _Thread()
 _sites: dict[int, Sites] = {}
 _references: dict[int, weakref.ref[torch.nn.Module]] = {}
@@ -88,7 +100,7 @@ def _remember(module: torch.nn.Module, sites: Sites) -> None:
 
 
 def _wrap_all(call: Function) -> Function:
-    return _wrap_root(_wrap_detail(call))
+    return _wrap_root(torch.nn.Module, _wrap_detail(call))
 
 
 def _treat_as_root(module: torch.nn.Module) -> None:
@@ -96,14 +108,19 @@ def _treat_as_root(module: torch.nn.Module) -> None:
     if kind is torch.nn.Module or isinstance(module, torch.jit.ScriptModule):
         return
     if kind not in _root_patches:
-        _root_patches[kind] = Patch(kind, MODULE_CALL, _wrap_root)
+        overrides = MODULE_CALL in vars(kind)
+        _root_patches[kind] = Patch(
+            kind, MODULE_CALL, lambda call: _wrap_root(kind, call if overrides else None)
+        )
     _root_patches[kind].apply()
 
 
-def _wrap_root(call: Function) -> Function:
+def _wrap_root(kind: type, own_call: Function | None) -> Function:
     def traced_model_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or _thread.in_model or id(module) not in _sites:
-            return call(module, *args, **kwargs)
+        # Looked up each time, since the wrapper on `nn.Module` comes and goes.
+        call = own_call.__get__(module) if own_call else getattr(super(kind, module), MODULE_CALL)
+        if is_compiling() or _thread.model_call is not None or id(module) not in _sites:
+            return call(*args, **kwargs)
         return _call_model(call, module, args, kwargs)
 
     return traced_model_call
@@ -111,25 +128,24 @@ def _wrap_root(call: Function) -> Function:
 
 def _call_model(call: Function, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     recorder = session.recorder or session.start()
-    entered, thread = perf_counter_ns(), _thread
-    thread.in_model, thread.stood_in_for = True, torch_internals.compiled_original(module)
+    entered = perf_counter_ns()
+    _thread.model_call = _UNDETAILED
     try:
-        if recorder is None:
-            return call(module, *args, **kwargs)
-        if torch_internals.is_in_backward():  # Activation checkpointing, not a forward phase.
-            thread.args = _RECOMPUTED
-            return call(module, *args, **kwargs)
-        recorder.steps.note_work(entered)
-        recorder.steps.note_model_call()
-        if _detailed or recorder.budget.model_calls == 1:
+        if recorder is None or (_detailed and torch_internals.is_exporting()):
+            return call(*args, **kwargs)
+        is_recomputation = is_in_backward()  # Activation checkpointing, not a forward phase.
+        if not is_recomputation:
+            recorder.steps.note_model_call(entered)
+        if _detailed or entered > memory.chosen_until:
             memory.choose(_device_of(module))
-        output = phases.call_in_span(
-            recorder, phases.FORWARD, entered, call, (module, *args), kwargs
-        )
+        if _detailed:
+            _thread.model_call = _ModelCall(recorder, module, is_recomputation)
+        if is_recomputation:
+            return call(*args, **kwargs)
+        output = phases.call_in_span(recorder, phases.FORWARD, entered, call, args, kwargs)
     finally:
-        thread.in_model, thread.args, thread.stood_in_for = False, None, None
-    sites = _sites.get(id(module))
-    if on_model_return is not None and sites is not None and not sites.forward.module:
+        _thread.model_call = None
+    if on_model_return is not None and (sites := _sites.get(id(module))) and not sites[0].module:
         on_model_return(recorder, perf_counter_ns())
     return output
 
@@ -143,50 +159,48 @@ def _wrap_detail(call: Function) -> Function:
     def traced_module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not _intercepting:
             return call(module, *args, **kwargs)
-        entered, thread, sites = perf_counter_ns(), _thread, _sites.get(id(module))
-        if not thread.in_model and (sites or _adopt(module)):
+        entered, model_call, sites = perf_counter_ns(), _thread.model_call, _sites.get(id(module))
+        if model_call is None and (sites or _adopt(module)):
             # A loop may call the parts of its model itself, which makes each of them a model.
-            if not torch_internals.is_in_backward():
+            if not is_in_backward():
                 _treat_as_root(module)
-            return _call_model(traced_module_call, module, args, kwargs)
-        recorder = session.recorder
-        if sites is None or recorder is None or not _detailed or module is thread.stood_in_for:
+            return _call_model(traced_module_call, module, (module, *args), kwargs)
+        if sites is None or model_call is _UNDETAILED or module is model_call.stood_in_for:
             return call(module, *args, **kwargs)
 
-        forward = enclosing = thread.forward_pass
-        if forward is None:
-            forward = thread.forward_pass = ForwardPass()
-            recorder.steps.has_module_spans = True
-        first_numbers, owners = forward.first_numbers, forward.owners
-        outer: Chain = owners[-1] if owners else ()
-        first_numbers.append(next_sequence_number())
-        owners.append((*outer, [sites.backward]) if sites.backward else outer)
-        lane, reading, failure, output = recorder.lane(), memory.read(), None, None
+        forward_site, backward_site = sites
+        forward, outer = model_call.forward_pass, model_call.innermost
+        model_call.innermost = own = (
+            (backward_site, outer, outer[2] + 1) if backward_site else outer
+        )
+        forward.first_numbers.append(next_sequence_number())
+        forward.owners.append(own)
+        lane, reading, failure = model_call.lane, memory.read(entered), None
         start = perf_counter_ns()
-        frame = lane.open(sites.forward, start, thread.args, reading)
+        frame = lane.open(forward_site, start, model_call.args, reading)
         try:
             output = call(module, *args, **kwargs)
-            return output
         except BaseException as error:
+            output = None
             failure = None if torch_internals.ends_recomputation(error) else type(error)
             raise
         finally:
             end = perf_counter_ns()
-            lane.close(frame, end, memory.read(), failure)
-            thread.forward_pass = enclosing
-            first_numbers.append(next_sequence_number())
-            owners.append(outer)
-            # Inner outputs count too, since a loss may use what the model does not return.
-            if sites.backward and first_numbers[-1] != first_numbers[0]:
-                forward.attach_to(output, search=enclosing is None)
-            recorder.budget.detail_cost_ns += start - entered + perf_counter_ns() - end
+            lane.close(frame, end, memory.read(end), failure)
+            model_call.innermost = outer
+            forward.first_numbers.append(next_sequence_number())
+            forward.owners.append(outer)
+            if outer is NO_CALL and backward_site:
+                forward.keep_with(output)
+            model_call.budget.detail_cost_ns += start - entered + perf_counter_ns() - end
+        return output
 
     return traced_module_call
 
 
 def _adopt(module: torch.nn.Module) -> bool:
     """Decide whether an outermost module that is not watched should be, and return that."""
-    if on_unknown_model is not None and not torch_internals.is_in_backward():
+    if on_unknown_model is not None and not is_in_backward():
         on_unknown_model(module)
     original = torch_internals.compiled_original(module)
     if original is not None and (sites := _sites.get(id(original))) is not None:

@@ -111,8 +111,7 @@ def _call(
     # An optimizer that wraps other watched ones decides alone when the step ends.
     is_outermost = is_update and not _updates_running
     if is_outermost:
-        recorder.steps.note_update_begin(key)
-        recorder.steps.note_work(entered)
+        recorder.steps.note_update_begin(key, entered)
     elif is_update:
         recorder.steps.forget_optimizer(key)
     method.calls += 1
@@ -131,8 +130,10 @@ def _call(
 def _end_update(recorder: Recorder, key: int) -> None:
     now = perf_counter_ns()
     recorder.steps.note_update_end(key, now)
-    recorder.read_pending_counters()
-    session.look_for_process_group()
+    if recorder.pending_counters:
+        recorder.read_pending_counters()
+    if recorder.budget.detailed:
+        session.look_for_process_group()
     recorder.budget.phase_cost_ns += perf_counter_ns() - now
 
 
@@ -144,8 +145,8 @@ def _wrap_scaler(step: Function) -> Function:
         result = step(scaler, optimizer, *args, **kwargs)
         if method.calls == calls and (recorder := session.recorder) is not None:
             # Gradients overflowed and there was no update, but the iteration is over.
-            recorder.steps.note_update_begin(id(optimizer))
             lane, now = recorder.lane(), perf_counter_ns()
+            recorder.steps.note_update_begin(id(optimizer), now)
             lane.close(lane.open(method.site, now, _SKIPPED), now)
             _end_update(recorder, id(optimizer))
         return result

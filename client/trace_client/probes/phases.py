@@ -1,10 +1,10 @@
-"""Runs a call inside a span with memory readings, and books the cost of doing so."""
+"""Runs a call inside a span, and books the cost of doing so."""
 
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
-from trace_client.lanes import Site
+from trace_client.lanes import NO_READING, Site
 from trace_client.probes import memory
 from trace_client.recorder import Recorder
 
@@ -22,7 +22,8 @@ def call_in_span(
     kwargs: dict[str, Any],
 ) -> Any:
     """`entered` is when the probe took over from the program."""
-    lane, reading, failure = recorder.lane(), memory.read(), None
+    lane, budget, failure = recorder.lane(), recorder.budget, None
+    reading = memory.read(entered) if budget.reads_memory else NO_READING
     start = perf_counter_ns()
     frame = lane.open(site, start, None, reading)
     try:
@@ -32,5 +33,5 @@ def call_in_span(
         raise
     finally:
         end = perf_counter_ns()
-        lane.close(frame, end, memory.read(), failure)
-        recorder.budget.phase_cost_ns += start - entered + perf_counter_ns() - end
+        lane.close(frame, end, reading if reading is NO_READING else memory.read(end), failure)
+        budget.phase_cost_ns += start - entered + perf_counter_ns() - end

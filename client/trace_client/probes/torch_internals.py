@@ -12,9 +12,10 @@ COMPILED_MODULE_CALL = "_compiled_call_impl"
 BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
 LOADER_NEXT = (getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None), "__next__")
 
-is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_compiling", lambda: False
-)
+# True only in code that dynamo is tracing.
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+# Also true while a model is run on fake tensors, to be exported.
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_compiling)
 # The number that this thread's next autograd node will get.
 next_sequence_number: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
 _graph_task_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)

@@ -131,7 +131,6 @@ def _in_order_of_precedence(watches: list[Watch]) -> list[Watch]:
 
 
 def _module_sites(watches: list[Watch]) -> list[tuple[Any, Any]]:
-    from trace_client.probes.modules import Sites
     from trace_client.probes.torch_internals import compiled_original
 
     named = []
@@ -154,7 +153,7 @@ def _module_sites(watches: list[Watch]) -> list[tuple[Any, Any]]:
                         )
                         for side in ("forward", "backward")
                     )
-                    sites = Sites(forward, None if style.forward_only else backward)
+                    sites = (forward, None if style.forward_only else backward)
                     named.append((len(submodules), module, sites))
     # A part that is also watched alone keeps its path in the whole.
     return [(module, sites) for _, module, sites in sorted(named, key=lambda entry: entry[0])]
