@@ -102,7 +102,7 @@ def ours_by_default(work: Workload) -> dict[str, float]:
         phases = while_attached(work, lambda: tc.watch(work.model, work.optimizer), work.step)
     os.environ["TRACE_DETAIL"] = "auto"
     with tc.run(), tc.watch(work.model, work.optimizer):
-        background, steps = background_seconds_per_step(step, 40)
+        background, steps = background_seconds_per_step(step, 60)
     times = [seconds for _, seconds in steps]
     sampled = [i for i in range(1, len(steps) - 2) if steps[i][0]]
     if len(sampled) > len(steps) / 2:  # Every step is detailed, so none can serve as a baseline.
@@ -166,6 +166,8 @@ TRACERS: dict[str, Callable[[Workload], dict[str, float]]] = {
 
 def in_own_process(tracer: str, workload: str, url: str, folder: str) -> dict[str, float]:
     environment = clean_environment(TRACE_COLLECTOR_URL=url, PYTHONPATH=Path(__file__).parents[1])
+    # Otherwise page faults on freshly mapped gradients would be most of the noise.
+    environment |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**32))
     command = [sys.executable, __file__]
     if TRACERS[tracer] is traceml:
         launcher = str(Path(sys.executable).with_name("traceml"))

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from trace_collector.analysis.counters import thinned_counters
 from trace_collector.analysis.memory import thinned_readings
-from trace_collector.formats.chrome_trace import Process, Text, TraceWriter
+from trace_collector.formats.chrome_trace import Process, TraceWriter
+from trace_collector.formats.text_columns import Text
 from trace_collector.model import ranges, rollups
 from trace_collector.model.runs import Stream
 from trace_collector.model.tables import Ints, keep, values

@@ -4,7 +4,6 @@ Events are assembled column by column in Arrow, so Python runs only for what is 
 method returns events that each begin with a comma, to follow the opening event.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,8 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trace_collector.formats.text_columns import Piece, Text, distinct, joined, microseconds, pick
 from trace_collector.model.tables import Ints, codes, values
-
-Text = bytes | memoryview
 
 _NOTES_TID = 2**31 - 1
 
@@ -65,9 +63,9 @@ class TraceWriter:
             codes(spans, column) for column in ("name", "category", "module", "args")
         )
         # What is the same for many spans is spelled out once, for the first row that has it.
-        threads, thread_of = _distinct(pid, tid)
-        sites, site_of = _distinct(name, category, module, unfinished)
-        tails, tail_of = _distinct(step, args, (module >= 0) | unfinished)
+        threads, thread_of = distinct(pid, tid)
+        sites, site_of = distinct(name, category, module, unfinished)
+        tails, tail_of = distinct(step, args, (module >= 0) | unfinished)
         heads = [
             _span_head(*fields)
             for fields in zip(
@@ -93,24 +91,24 @@ class TraceWriter:
             self._thread_name(*id_, text) for id_, text in zip(ids, lane_names, strict=True)
         ]
         yield b"".join(new_threads)
-        yield _joined(
-            _pick([f',\n{{"ph":"X","pid":{pid},"tid":{tid},"ts":' for pid, tid in ids], thread_of),
-            *_microseconds(values(spans, "start_ns") - self._base_ns, ',"dur":'),
-            *_microseconds(values(spans, "dur_ns"), ""),
-            _pick(heads, site_of),
-            _pick(rests, tail_of),
+        yield joined(
+            pick([f',\n{{"ph":"X","pid":{pid},"tid":{tid},"ts":' for pid, tid in ids], thread_of),
+            *microseconds(values(spans, "start_ns") - self._base_ns, ',"dur":'),
+            *microseconds(values(spans, "dur_ns")),
+            pick(heads, site_of),
+            pick(rests, tail_of),
         )
 
     def memory(self, readings: pa.Table) -> Text:
         pid, (device, devices) = self._pids[values(readings, "stream")], codes(readings, "device")
         allocated, reserved = values(readings, "allocated"), values(readings, "reserved")
-        tracks, track_of = _distinct(pid, device)
+        tracks, track_of = distinct(pid, device)
         heads = [
             f',\n{{"ph":"C","name":{_quoted(f"memory {name}")},"pid":{pid},"tid":0,"ts":'
             for pid, name in zip(pid[tracks].tolist(), _texts(devices, device[tracks]), strict=True)
         ]
         # Training repeats itself, and so do its readings.
-        levels, level_of = _distinct(device, allocated, reserved)
+        levels, level_of = distinct(device, allocated, reserved)
         is_resident = np.array([name in self._resident for name in devices.to_pylist()], bool)
         used, held = _digits(allocated[levels]), _digits(reserved[levels])
         args = pc.if_else(
@@ -118,8 +116,8 @@ class TraceWriter:
             _join(',"args":{"resident":', used, "}}"),
             _join(',"args":{"allocated":', used, ',"reserved":', held, "}}"),
         )
-        times = _microseconds(values(readings, "time_ns") - self._base_ns, "")
-        return _joined(_pick(heads, track_of), *times, args.take(level_of))
+        times = microseconds(values(readings, "time_ns") - self._base_ns)
+        return joined(pick(heads, track_of), *times, Piece(args, level_of))
 
     def counters(self, counters: pa.Table) -> bytes:
         finite = np.isfinite(values(counters, "value"))
@@ -127,16 +125,15 @@ class TraceWriter:
         counters = counters.filter(finite)
         name, names = codes(counters, "name")
         pid = self._pids[values(counters, "stream")]
-        tracks, track_of = _distinct(name, pid)
+        tracks, track_of = distinct(name, pid)
         heads = [
             f',\n{{"ph":"C","name":{_quoted(text)},"pid":{pid},"tid":0,"ts":'
             for text, pid in zip(_texts(names, name[tracks]), pid[tracks].tolist(), strict=True)
         ]
-        samples = _joined(
-            _pick(heads, track_of),
-            *_microseconds(values(counters, "time_ns") - self._base_ns, ',"args":{"value":'),
-            counters["value"].combine_chunks().cast(pa.string()),
-            "}}",
+        samples = joined(
+            pick(heads, track_of),
+            *microseconds(values(counters, "time_ns") - self._base_ns, ',"args":{"value":'),
+            Piece(_join(_digits(values(counters, "value")), "}}"), np.arange(len(counters))),
         )
         # A NaN in a counter hangs Perfetto's importer, so it becomes a mark instead.
         return bytes(samples) + b"".join(
@@ -201,47 +198,8 @@ def _texts(dictionary: pa.Array, indices: Ints) -> list[Any]:
     return list(dictionary.take(pa.array(indices, mask=indices < 0)).to_pylist())
 
 
-def _distinct(*columns: Any) -> tuple[Ints, Ints]:
-    """Return a row for each distinct combination of values, and each row's combination."""
-    key, size = np.zeros(len(columns[0]), np.int64), 1
-    for column in columns if len(key) else ():
-        low, high = int(column.min()), int(column.max())
-        if low == high:
-            continue
-        if size * (high - low + 1) >= 2**62:  # Numbering both afresh makes room.
-            (key, size), (column, count) = _numbered(key), _numbered(column)
-            low, high = 0, count - 1
-        key, size = (
-            key * (high - low + 1) + (column.astype(np.int64) - low),
-            size * (high - low + 1),
-        )
-    key, size = _numbered(key) if size > 1 else (key, min(len(key), 1))
-    rows = np.zeros(size, np.int64)
-    rows[key] = np.arange(len(key))
-    return rows, key
-
-
-def _numbered(column: Any) -> tuple[Ints, int]:
-    encoded = pa.array(column).dictionary_encode()
-    return encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
-
-
-def _pick(texts: list[str], indices: Ints) -> pa.Array:
-    return pa.array(texts, pa.string()).take(indices)
-
-
-def _digits(numbers: Ints) -> pa.Array:
+def _digits(numbers: Any) -> pa.Array:
     return pa.array(numbers).cast(pa.string())
-
-
-def _microseconds(nanoseconds: Ints, followed_by: str) -> tuple[pa.Array, pa.Array]:
-    whole = nanoseconds // 1000
-    return _digits(whole), _fractions(followed_by).take(nanoseconds - whole * 1000)
-
-
-@functools.cache
-def _fractions(followed_by: str) -> pa.Array:
-    return pa.array([f".{fraction:03d}{followed_by}" for fraction in range(1000)], pa.string())
 
 
 def _decimal(nanoseconds: int) -> str:
@@ -259,11 +217,3 @@ def _join(*pieces: pa.Array | str) -> pa.Array:
         for piece in (*pieces, "")
     ]
     return pc.binary_join_element_wise(*typed)
-
-
-def _joined(*pieces: pa.Array | str) -> Text:
-    if not len(pieces[0]):
-        return b""
-    events = _join(*pieces)
-    _, offsets, data = events.buffers()
-    return memoryview(data).cast("B")[: np.frombuffer(offsets, np.int32)[len(events)]]
