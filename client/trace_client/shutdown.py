@@ -5,7 +5,9 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
+from types import FrameType
 
 from trace_client import sigterm
 
@@ -20,15 +22,28 @@ def install(on_exit: Callable[[str], None], on_sigterm: Callable[[], None]) -> N
         return
     _installed_in = pid
 
+    child_main = _multiprocessing_main_frame()
+
     def at_exit() -> None:
         if os.getpid() == pid:
             sigterm.finish_pending()
-            on_exit("failed" if _is_dying_of_exception() else "finished")
+            has_failed = child_main is not None and child_main.f_locals.get("exitcode")
+            on_exit("failed" if has_failed or _is_dying_of_exception() else "finished")
 
     atexit.register(at_exit)
     if multiprocessing.parent_process() is not None:  # Forked children skip `atexit`.
         multiprocessing.util.Finalize(None, at_exit, exitpriority=0)
     sigterm.install(on_sigterm)
+
+
+def _multiprocessing_main_frame() -> FrameType | None:
+    """From Python 3.12, a child's exit status is known only to the frame that runs its target."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        if frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def _is_dying_of_exception() -> bool:

@@ -45,10 +45,10 @@ def _watch(reader: int, before_dying: Callable[[], None]) -> None:
     if not _is_readable(reader, None):
         return
     try:
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            faulthandler.unregister(signal.SIGTERM)  # A second signal now kills at once.
-        before_dying()
+        before_dying()  # The handler stays meanwhile: under Slurm, torchrun sends a second signal.
     finally:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.unregister(signal.SIGTERM)
         os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -55,7 +55,9 @@ def test_sigterm_flushes_and_still_kills(programs, sink, run, waiting):
     process = programs.start(programs.source(START, unchanged, READY, waiting), TRACE_RUN_ID=run)
     process.stdout.readline()
     time.sleep(0.1)
-    process.terminate()
+    for _ in range(20):  # As when both Slurm and torchrun send it.
+        process.terminate()
+        time.sleep(0.0005)
     assert "Stack" not in programs.finish(process, -signal.SIGTERM).stderr
     assert outcome(sink, run) == ("failed", {"done": False, "open": True})
 

@@ -36,6 +36,8 @@ class TraceWriter:
         self._pids = np.zeros(max((p.stream for p in processes), default=0) + 1, np.int64)
         self._pids[[process.stream for process in processes]] = np.arange(len(processes)) + 1
         self._resident = frozenset().union(*(process.process_memory for process in processes))
+        # Perfetto would take a thread with its process's number for the main thread.
+        self._first_tid = len(processes) + 1
         self._named_threads: set[tuple[int, int]] = set()
 
     def opening(self, fields: Mapping[str, Any]) -> bytes:
@@ -57,7 +59,7 @@ class TraceWriter:
     def spans(self, spans: pa.Table) -> Iterator[Text]:
         """Identical spans nest in the order written, so a parent must come before its child."""
         spans = spans.combine_chunks()
-        pid, tid = self._pids[values(spans, "stream")], values(spans, "lane").astype(np.int64) + 1
+        pid, tid = self._pids[values(spans, "stream")], values(spans, "lane") + self._first_tid
         step, unfinished = values(spans, "step"), values(spans, "unfinished")
         (name, names), (category, categories), (module, modules), (args, arg_texts) = (
             codes(spans, column) for column in ("name", "category", "module", "args")
