@@ -42,7 +42,7 @@ def upgrade() -> None:
         *_required(sa.Text, "run_id"),
         *_required(sa.BigInteger, "id"),
         *_required(sa.Boolean, "nested"),
-        *_required(sa.BigInteger, *_EXTENT, "event_count", "received_ns"),
+        *_required(sa.BigInteger, *_EXTENT, "event_count", "inflated_bytes", "received_ns"),
         *_required(sa.LargeBinary, "body"),
         sa.PrimaryKeyConstraint("run_id", "id"),
     )

@@ -2,15 +2,19 @@
 
 import gzip
 import json
+import re
 import resource
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.batches import Process, post_all, training
 from tests.support.collector import Collector
+from trace_client.lanes import Site
 
+STEP = Site("step", "step")
 VALID = training(0, 1).batches[0]
 GOOD = {"ph": "X", "name": "a", "ts": 0, "dur": 1}
 
@@ -104,6 +108,27 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path, run):
             assert_refused(capped, run, *case)
         capped.post(f"/runs/{run}/events", content=many(500_000))
         assert capped.rows(run)["a"]["calls"] == 500_000
+
+
+def test_long_text_below_the_limits_needs_little_memory(tmp_path, run):
+    process, long_args = Process(), json.dumps({"text": "x" * 65_000})
+    for start in range(8000):
+        process.lane.close(process.lane.open(STEP, start, long_args), start)
+    process.cut()
+    for batch in range(25):  # Each is tiny on the wire, and 29 MB inflated.
+        for index in range(450):
+            process.lane.close(process.lane.open(STEP, 0, f'{{"{batch} {index}":{long_args}}}'), 0)
+        process.recorder.step = 1
+        process.cut()
+    with Collector(f"sqlite:///{tmp_path}/traces.db", tmp_path / "log") as collector:
+        post_all(collector, run, process)
+        assert collector.rows(run)["step"]["calls"] == 8000 + 25 * 450
+        plain = {"Accept-Encoding": "identity"}
+        with collector.http.stream("GET", f"/runs/{run}/trace?steps=0", headers=plain) as response:
+            assert sum(map(len, response.iter_raw())) > 8000 * 65_000
+        status = Path(f"/proc/{collector.process.pid}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 1_500_000
+    assert "Traceback" not in collector.log
 
 
 def test_a_refused_write_does_not_fail_those_that_share_its_commit(collector, run):

@@ -87,6 +87,21 @@ def test_modules_steps_and_counters_become_columns(collector, run):
     assert sum(receipt["skipped"].values()) == len(collector.get(f"/runs/{run}")["warnings"]) == 2
 
 
+def test_steps_however_spelled_and_counters_with_ids(collector, run):
+    spans = [event("X", "a", 0, 1, args={"step": step}) for step in (3, 3.0, "3", 3.5, True)]
+    samples = [event("C", "loss", 0, id=n, args={"value": n, "step": 3}) for n in (1, 2)]
+    post(collector, run, spans + samples)
+    assert collector.rows(run, steps=3)["a"]["calls"] == 3
+    series = collector.get(f"/runs/{run}/counters", steps=3)["series"]
+    assert [entry["name"] for entry in series] == ["loss[1]", "loss[2]"]
+
+
+def test_a_waiting_end_inside_a_later_request(collector, run):
+    post(collector, run, [event("E", "a", 20)])
+    post(collector, run, [event("B", "a", 0), event("B", "a", 10), event("E", "a", 100)])
+    assert [span["dur"] for span in collector.spans(run)] == [100, 10]
+
+
 def test_an_idempotency_key_is_honoured_after_sealing_and_for_each_rank(collector, run):
     events, key = [event("X", "a", 0, 1)], {"Idempotency-Key": "k"}
     assert not post(collector, run, events, key)["duplicate"]

@@ -42,6 +42,25 @@ def test_each_life_of_a_rank_is_a_new_attempt(collector, run, restart_counts, at
     assert [rank["attempt"] for rank in collector.get(f"/runs/{run}")["ranks"]] == attempts
 
 
+def test_a_late_batch_of_a_killed_attempt_changes_no_attempt(collector, run):
+    Process(started=3600 * SECOND).send(collector, run, state="finished")
+    Process().send(collector, run, at=SECOND)
+    assert [rank["attempt"] for rank in collector.get(f"/runs/{run}")["ranks"]] == [0, 1]
+
+
+def test_ranks_that_a_resubmission_adds_belong_to_it(collector, run):
+    for rank in range(2):
+        Process(rank).send(collector, run, at=SECOND, state="finished")
+    for rank in range(4):
+        state = "failed" if rank == 3 else "finished"
+        Process(rank, started=(20 - rank) * SECOND).send(
+            collector, run, at=30 * SECOND, state=state
+        )
+    shown = collector.get(f"/runs/{run}")
+    assert [rank["rank"] for rank in shown["ranks"] if rank["attempt"] == 1] == [0, 1, 2, 3]
+    assert shown["status"] == "failed"
+
+
 def test_a_helper_is_no_rank_and_no_attempt(collector, run):
     Process().send(collector, run, at=SECOND, state="finished")
     Process(started=MS, helper=True).send(collector, run, state="failed")

@@ -45,6 +45,21 @@ def test_times_are_exact_and_count_from_the_earliest_event(collector, run, perfe
     assert row == {"first": 0, "total": process.now - first, "depth": 0}
 
 
+def test_a_trace_too_long_for_nanoseconds_loses_no_span(collector, run, perfetto):
+    process, shuffle = Process(started=-EPOCH).span("at zero", -EPOCH, -EPOCH + 1), random.Random(0)
+    process.now = 0
+    for _ in range(2000):
+        process.span("tick", process.now, process.now + shuffle.randrange(1, 5000))
+    process.send(collector, run)
+    assert perfetto(collector, run)["slices"] == 2001
+    assert collector.get(f"/runs/{run}/trace")["otherData"]["resolution_ns"] == 1000
+
+
+def test_a_users_own_step_arg_is_not_doubled(collector, run):
+    Process().span("a", 0, 1, args={"step": "mine"}).send(collector, run)
+    assert collector.http.get(f"/runs/{run}/trace").text.count('"step"') == 1
+
+
 def test_an_open_span_runs_until_its_process_was_last_heard(collector, run):
     process = Process().begin("stuck", MS, args={"peer": 3})
     process.send(collector, run, at=2 * MS)

@@ -142,12 +142,12 @@ def test_counters_by_time_and_step(collector, job):
 
 @pytest.mark.parametrize("interval", [MS, SECOND])
 def test_thinned_curves_keep_every_spike(collector, run, interval):
-    process, spikes = Process(), {137: 9000, 1501: 7000, 2777: 8000}
-    for index in range(3000):
+    process, spikes = Process(), {137: 9000, 6501: 7000, 11_777: 8000}
+    for index in range(12_000):
         level = spikes.get(index, 1000 + index % 7)
         process.span("work", index * interval, index * interval + 10, (1000, level))
         process.counter("norm", index * interval, math.nan if index == 138 else level)
-        if index % 1000 == 999:
+        if index % 4000 == 3999:
             process.send(collector, run)
             seal(collector)
     (device,) = collector.get(f"/runs/{run}/memory/curve", points=40)["devices"]
@@ -156,6 +156,22 @@ def test_thinned_curves_keep_every_spike(collector, run, interval):
         assert 10 < len(points) <= 40
         assert {p["time_ns"] // interval: p[key] for p in points if (p[key] or 0) > 2000} == spikes
     assert [p["non_finite"] for p in series["points"] if p["value"] is None] == ["NaN"]
+
+
+def test_a_long_silence_does_not_coarsen_the_curve(collector, run):
+    process = Process()
+    for index in range(11_000):
+        process.span("work", index * 1000, index * 1000 + 10, (index, index))
+    process.send(collector, run, at=3600 * SECOND)
+    assert len(collector.get(f"/runs/{run}/memory/curve")["devices"][0]["points"]) > 300
+
+
+def test_totals_pass_what_64_bits_hold(collector, run):
+    for rank in range(80):
+        Process(rank).span("train", 0, 2**57 - 1).send(collector, run)
+        if rank == 70:
+            seal(collector)
+    assert collector.rows(run)["train"]["total_ns"] == 80 * (2**57 - 1)
 
 
 def test_the_peak_may_be_in_a_span_that_never_ended(collector, run):

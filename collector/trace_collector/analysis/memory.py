@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
 from trace_collector.analysis import series
@@ -19,6 +20,7 @@ from trace_collector.store.reading import RunView
 
 _COLUMNS = ["allocated", "reserved"]
 _ONE_BUCKET = 63
+_SPANS_READ_IN_FULL = 10_000
 
 
 class OfDevice(OfRank):
@@ -108,10 +110,19 @@ def curves(view: RunView, points: int, page: Page) -> MemoryCurves:
 
 
 def thinned_readings(view: RunView, points: int) -> pa.Table | None:
-    bits = extremes.bucket_bits(*view.time_bounds(), points // (len(_COLUMNS) + 1))
-    if bits >= MEMORY_BUCKET_BITS and not view.selection.steps:
+    """Rollups answer if their buckets are fine enough, and reading every span would be slow."""
+
+    def is_coarse(first_ns: int, last_ns: int) -> bool:
+        buckets = points // (len(_COLUMNS) + 1)
+        return extremes.bucket_bits(first_ns, last_ns, buckets) >= MEMORY_BUCKET_BITS
+
+    is_large = sum(stream.span_count for stream in view.streams) > _SPANS_READ_IN_FULL
+    if is_large and not view.selection.steps and is_coarse(*view.time_bounds()):
         parts = view.rollups(MEMORY, with_open_spans=True)
-        return series.reduced(parts, "device", _COLUMNS, points, MEMORY_BUCKET_BITS)
+        curve = series.reduced(parts, "device", _COLUMNS, points, MEMORY_BUCKET_BITS)
+        # A job that hangs lives on long after its last reading.
+        if curve is None or is_coarse(*pc.min_max(curve["time_ns"]).as_py().values()):
+            return curve
     spans = view.spans(rollups.MEMORY_COLUMNS)
     readings = (rollups.memory_readings(part, view.selection) for part in spans)
     return series.reduced(readings, "device", _COLUMNS, points)

@@ -2,15 +2,12 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
 from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
 from trace_collector.model.rollups import BY_STEP
 from trace_collector.model.tables import values
 from trace_collector.store.reading import RunView
-
-_DETAILED = '{"detailed":true}'
 
 
 class Step(OfRank):
@@ -45,7 +42,7 @@ def steps(view: RunView, page: Page) -> Steps:
             step=row["step"],
             start_ns=row["start_ns"] - view.origin_ns,
             dur_ns=row["dur_ns"],
-            detailed=row["args"] == _DETAILED,
+            detailed=row["detailed"],
         )
         for row in page.of_table(table.take(np.lexsort(keys)))
     ]
@@ -56,5 +53,5 @@ def coverage(view: RunView) -> Coverage:
     total = detailed = 0
     for part in view.rollups(BY_STEP):
         total += len(part)
-        detailed += pc.sum(pc.equal(part["args"], _DETAILED)).as_py() or 0
+        detailed += int(values(part, "detailed").sum())
     return Coverage(step_count=total, detailed_step_count=detailed)

@@ -61,7 +61,7 @@ def summary(
     else:
         totals = combine_totals(totals, ["name"])
         totals = totals.append_column("module", pa.nulls(len(totals), pa.string()))
-    totals = totals.append_column("mean_ns", pc.divide(totals["total_ns"], totals["calls"]))
+    totals = totals.append_column("mean_ns", _mean(totals, "total_ns"))
     rows = [SummaryRow(**row) for row in page.of_table(_sorted(totals, sort))]
     return Summary(rows=rows, total=len(totals), **dict(coverage(view)))
 
@@ -69,7 +69,7 @@ def summary(
 def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
     totals = _totals(view).filter(pc.field("module").is_valid() & pc.field("device").is_valid())
     totals = combine_totals(totals, ["module", "name", "device"]).sort_by("device")
-    mean_kept = pc.divide(totals["kept_bytes"], totals["calls"])
+    mean_kept = _mean(totals, "kept_bytes")
     totals = totals.drop_columns("kept_bytes").append_column("kept_bytes", mean_kept)
     rows = [ModuleMemoryRow(**row) for row in page.of_table(_sorted(totals, sort))]
     return ModuleMemory(rows=rows, total=len(totals), **dict(coverage(view)))
@@ -83,6 +83,11 @@ def _totals(view: RunView) -> pa.Table:
         if unmerged > max(_MERGE_ROWS, len(parts[0])):
             parts, unmerged = [combine_totals(pa.concat_tables(parts), NAME_KEYS)], 0
     return pa.concat_tables(parts).select([*NAME_KEYS, *NAME_TOTALS])
+
+
+def _mean(totals: pa.Table, column: str) -> pa.ChunkedArray:
+    mean = pc.divide(totals[column].cast(pa.float64()), totals["calls"])
+    return mean.cast(pa.int64(), safe=False)
 
 
 def _sorted(totals: pa.Table, key: str) -> pa.Table:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trace_collector.analysis.counters import thinned_counters
 from trace_collector.analysis.memory import thinned_readings
@@ -16,19 +17,22 @@ from trace_collector.formats.chrome_trace import Process, TraceWriter
 from trace_collector.formats.text_columns import Text
 from trace_collector.model import ranges, rollups
 from trace_collector.model.runs import Stream
-from trace_collector.model.tables import Ints, keep, values
+from trace_collector.model.tables import TEXT, Ints, keep, values
 from trace_collector.store.reading import RunView
 
 # With two memory readings each, these load in a browser's Perfetto with room to spare.
 DEFAULT_MAX_SPANS = 1_000_000
 _MAX_COUNTER_SAMPLES = 1_000_000
 _THINNED_POINTS = 1000
-_ROWS_PER_CHUNK = 32_768
+_ROWS_PER_CHUNK, _TEXT_PER_CHUNK = 32_768, 16 * 2**20
+# Perfetto reads times as doubles, which further out than this cannot hold nanoseconds.
+_EXACT_NS = 45 * 86_400 * 10**9
 
 
 @dataclass
 class _Survey:
     first_ns: int | None = None
+    last_ns: int = -(2**63)
     span_count: int = 0
     counter_count: int = 0
     streams: set[int] = field(default_factory=set)
@@ -36,6 +40,7 @@ class _Survey:
     def add(self, streams: Ints, times: Ints) -> None:
         first = int(times.min())
         self.first_ns = first if self.first_ns is None else min(self.first_ns, first)
+        self.last_ns = max(self.last_ns, int(times.max()))
         self.streams.update(np.flatnonzero(np.bincount(streams)).tolist())
 
 
@@ -66,10 +71,11 @@ class Trace:
             self._best = _largest(candidates, max_spans)
         self._thins_counters = bool(max_spans) and survey.counter_count > _MAX_COUNTER_SAMPLES
         self.base_ns = view.origin_ns if survey.first_ns is None else survey.first_ns
+        self._is_exact = survey.last_ns - self.base_ns < _EXACT_NS
 
     def chunks(self) -> Iterator[Text]:
         view = self._view
-        writer = TraceWriter(self._processes(), self.base_ns)
+        writer = TraceWriter(self._processes(), self.base_ns, exact=self._is_exact)
         yield writer.opening({"displayTimeUnit": "ns", "otherData": self._notes()})
         for spans in _in_chunks(self._kept_spans()):
             yield from writer.spans(spans)
@@ -103,6 +109,7 @@ class Trace:
             "base_from_origin_ns": self.base_ns - self._view.origin_ns,
             "span_count": self.span_count,
             "omitted_spans": self.omitted_spans,
+            "resolution_ns": 1 if self._is_exact else 1000,
             "counters_thinned": self._thins_counters,
         }
         if self.omitted_spans:
@@ -167,5 +174,10 @@ def _largest(parts: list[Ints], count: int) -> Ints:
 
 def _in_chunks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for table in filter(None, tables):
-        for start in range(0, len(table), _ROWS_PER_CHUNK):
-            yield table.slice(start, _ROWS_PER_CHUNK)
+        texts = [
+            column.combine_chunks().dictionary for column in table.columns if column.type == TEXT
+        ]
+        widest_row = sum(pc.max(pc.binary_length(entries)).as_py() or 0 for entries in texts)
+        rows = max(min(_ROWS_PER_CHUNK, _TEXT_PER_CHUNK // (widest_row + 1)), 1)
+        for start in range(0, len(table), rows):
+            yield table.slice(start, rows)

@@ -1,6 +1,7 @@
 """Reads plain Chrome trace events, as any language can post them."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from trace_collector.model.pairing import Mark
 from trace_collector.model.tables import NO_STEP
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,15})(\.0*)?\s*")
 _MAX_LANE_ID_CHARS = 256
 
 
@@ -29,11 +31,18 @@ class Span(NamedTuple):
     args: str | None
 
 
+class Sample(NamedTuple):
+    name: str
+    time_ns: int
+    step: int
+    value: float
+
+
 @dataclass
 class Events:
     spans: list[Span] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
-    counters: list[tuple[str, int, float]] = field(default_factory=list)
+    counters: list[Sample] = field(default_factory=list)
     lane_names: dict[str, str] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)  # By reason.
 
@@ -49,7 +58,7 @@ def parse(body: bytes) -> Events:
             raise type(error)(f"event {index}: {error}") from None
     names = {(span.name, span.category, span.module) for span in events.spans}
     names |= {(mark.name, mark.category, None) for mark in events.marks}
-    if len(names) + len({name for name, _, _ in events.counters}) > limits.MAX_DISTINCT_NAMES:
+    if len(names) + len({sample.name for sample in events.counters}) > limits.MAX_DISTINCT_NAMES:
         raise TooLarge(f"the request has over {limits.MAX_DISTINCT_NAMES:,} distinct names")
     return events
 
@@ -63,11 +72,11 @@ def span_between(begin: Mark, end: Mark) -> Span:
     )
 
 
-def pack(spans: list[Span], counters: list[tuple[str, int, float]]) -> wire.Payload:
+def pack(spans: list[Span], counters: list[Sample]) -> wire.Payload:
     sites, site_column = _intern((span.name, span.category, span.module) for span in spans)
     lanes, lane_column = _intern((0, span.lane) for span in spans)
     args, args_column = _intern(span.args for span in spans)
-    names, name_column = _intern(name for name, _, _ in counters)
+    names, name_column = _intern(sample.name for sample in counters)
     return wire.encode(
         sites,
         {"lanes": lanes, "args": args, "devices": [None], "counter_names": names},
@@ -82,9 +91,7 @@ def pack(spans: list[Span], counters: list[tuple[str, int, float]]) -> wire.Payl
         },
         {
             "name": name_column,
-            "time_ns": [time_ns for _, time_ns, _ in counters],
-            "step": [NO_STEP] * len(counters),
-            "value": [value for _, _, value in counters],
+            **{key: [getattr(sample, key) for sample in counters] for key in Sample._fields[1:]},
         },
     )
 
@@ -146,6 +153,7 @@ def _read_event(event: dict[str, Any], events: Events) -> None:
         identity = {"id": next(iter(scoped.values()), None)} if isinstance(scoped, dict) else event
         lane = f"{_lane_id(event, 'pid')}/{category[:64]} {_lane_id(identity, 'id')}"
     if phase == "C":
+        name += f"[{_lane_id(event, 'id')}]" if "id" in event else ""
         _read_counter(name, time_ns, args, events)
     elif phase in "BEbe":
         plain = span_args.plain(args)
@@ -159,19 +167,27 @@ def _read_event(event: dict[str, Any], events: Events) -> None:
 def _span(
     lane: str, start_ns: int, dur_ns: int, name: str, category: str, args: dict[str, Any]
 ) -> Span:
-    module, step = None, NO_STEP
+    module, step = None, _take_step(args)
     if isinstance(args.get("module"), str) and len(args["module"]) <= limits.MAX_NAME_CHARS:
         module = args.pop("module")
-    if type(args.get("step")) is int and 0 <= args["step"] <= limits.MAX_STEP:
-        step = args.pop("step")
     return Span(lane, start_ns, dur_ns, name, category, module, step, span_args.encode(args))
 
 
+def _take_step(args: dict[str, Any]) -> int:
+    """Remove and return `step` if it is a whole number, however it is spelled."""
+    whole = _WHOLE_NUMBER.fullmatch(str(args["step"])) if "step" in args else None
+    if whole is None:
+        return NO_STEP
+    del args["step"]
+    return int(whole[1])
+
+
 def _read_counter(name: str, time_ns: int, args: dict[str, Any], events: Events) -> None:
+    step = _take_step(args) if len(args) > 1 else NO_STEP
     for key, value in args.items():
-        series = name if key == "value" else _text({"name": f"{name} {key}"}, "name")
+        series = _text({"name": name if key == "value" else f"{name} {key}"}, "name")
         try:
-            events.counters.append((series, time_ns, float(value)))
+            events.counters.append(Sample(series, time_ns, step, float(value)))
         except (TypeError, ValueError, OverflowError):
             events.skipped["counter values that are not numbers"] += 1
     if len(events.counters) > limits.MAX_EVENTS:

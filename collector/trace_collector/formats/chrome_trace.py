@@ -29,7 +29,9 @@ class Process:
 
 
 class TraceWriter:
-    def __init__(self, processes: Sequence[Process], base_ns: int) -> None:
+    def __init__(self, processes: Sequence[Process], base_ns: int, *, exact: bool = True) -> None:
+        """Unless `exact`, instants are rounded down to microseconds, which keeps all nesting."""
+        self._exact = exact
         self._processes = processes
         self._base_ns = base_ns
         # Real pids collide across hosts, so processes are numbered from 1.
@@ -87,6 +89,9 @@ class TraceWriter:
                 strict=True,
             )
         ]
+        start, duration = values(spans, "start_ns"), values(spans, "dur_ns")
+        if not self._exact:
+            duration = (duration + (start - self._base_ns) % 1000) // 1000 * 1000
         ids = list(zip(pid[threads].tolist(), tid[threads].tolist(), strict=True))
         lane_names = spans["lane_name"].take(threads).cast(pa.string()).to_pylist()
         new_threads = [
@@ -95,8 +100,8 @@ class TraceWriter:
         yield b"".join(new_threads)
         yield joined(
             pick([f',\n{{"ph":"X","pid":{pid},"tid":{tid},"ts":' for pid, tid in ids], thread_of),
-            *microseconds(values(spans, "start_ns") - self._base_ns, ',"dur":'),
-            *microseconds(values(spans, "dur_ns")),
+            *self._instants(start, ',"dur":'),
+            *microseconds(duration),
             pick(heads, site_of),
             pick(rests, tail_of),
         )
@@ -118,7 +123,7 @@ class TraceWriter:
             _join(',"args":{"resident":', used, "}}"),
             _join(',"args":{"allocated":', used, ',"reserved":', held, "}}"),
         )
-        times = microseconds(values(readings, "time_ns") - self._base_ns)
+        times = self._instants(values(readings, "time_ns"))
         return joined(pick(heads, track_of), *times, Piece(args, level_of))
 
     def counters(self, counters: pa.Table) -> bytes:
@@ -134,7 +139,7 @@ class TraceWriter:
         ]
         samples = joined(
             pick(heads, track_of),
-            *microseconds(values(counters, "time_ns") - self._base_ns, ',"args":{"value":'),
+            *self._instants(values(counters, "time_ns"), ',"args":{"value":'),
             Piece(_join(_digits(values(counters, "value")), "}}"), np.arange(len(counters))),
         )
         # A NaN in a counter hangs Perfetto's importer, so it becomes a mark instead.
@@ -152,6 +157,9 @@ class TraceWriter:
             f'"ts":{_decimal(start_ns - self._base_ns)},"args":{{}}}}'
         )
         return self._thread_name(pid, _NOTES_TID, "notes") + event.encode()
+
+    def _instants(self, times: Ints, followed_by: str = "") -> list[Piece]:
+        return microseconds(times - self._base_ns, followed_by, decimals=self._exact)
 
     def _thread_name(self, pid: int, tid: int, name: str) -> bytes:
         if (pid, tid) in self._named_threads:
@@ -188,7 +196,8 @@ def _span_head(name: str, category: str, module: str | None, unfinished: bool) -
 
 
 def _rest_of_args(step: int, own: str | None, follows_others: bool) -> str:
-    args = [""] * follows_others + [f'"step":{step}'] * (step >= 0)
+    has_own_step = own is not None and '"step"' in own and "step" in orjson.loads(own)
+    args = [""] * follows_others + [f'"step":{step}'] * (step >= 0 and not has_own_step)
     if own is not None:
         if '\\\\"' in own:
             own = orjson.dumps(_loadable(orjson.loads(own))).decode()

@@ -29,12 +29,15 @@ def pick(texts: Sequence[str], choices: Ints) -> Piece:
     return Piece(pa.array(texts, pa.string()), choices)
 
 
-def microseconds(nanoseconds: Ints, followed_by: str = "") -> list[Piece]:
-    """Spell times that are not negative, with three decimals."""
+def microseconds(nanoseconds: Ints, followed_by: str = "", decimals: bool = True) -> list[Piece]:
+    """Spell times that are not negative."""
     whole = nanoseconds // 1000
     high = whole // _GROUP
     low = whole - high * _GROUP + _GROUP * (high > 0)
-    pieces = [Piece(_groups(), low), Piece(_fractions(followed_by), nanoseconds - whole * 1000)]
+    pieces = [
+        Piece(_groups(), low),
+        Piece(_fractions(followed_by, decimals), nanoseconds - whole * 1000),
+    ]
     if not high.any():
         return pieces
     rows, choices = distinct(high)
@@ -90,5 +93,5 @@ def _groups() -> pa.Array:
 
 
 @functools.cache
-def _fractions(followed_by: str) -> pa.Array:
-    return pa.array([f".{fraction:03d}{followed_by}" for fraction in range(1000)], pa.string())
+def _fractions(followed_by: str, shown: bool) -> pa.Array:
+    return pa.array([f".{n:03d}" * shown + followed_by for n in range(1000)], pa.string())

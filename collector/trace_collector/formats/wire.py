@@ -50,6 +50,7 @@ class Payload:
     """A valid batch's events as they are stored, and what is needed to find them again."""
 
     body: bytes
+    inflated_bytes: int
     span_count: int
     counter_count: int
     extent: Extent | None  # Its streams are not filled in. None if there is no event.
@@ -210,4 +211,5 @@ def _payload(body: bytes, sections: _Sections, offset: int) -> Payload:
     if rows.size:
         (first, _, first_step), (_, last, last_step) = rows.min(1).tolist(), rows.max(1).tolist()
         extent = Extent(0, 0, first + offset, last + offset, first_step, last_step)
-    return Payload(body, len(start), len(time), extent)
+    size = sum(map(len, sections[:3])) + sum(matrix.nbytes for matrix in sections[3:])
+    return Payload(body, size, len(start), len(time), extent)

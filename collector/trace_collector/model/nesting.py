@@ -1,7 +1,6 @@
 """Works out depth and children's time for spans that arrive with only a start and a duration."""
 
 import heapq
-import itertools
 from collections import deque
 from dataclasses import dataclass
 
@@ -23,25 +22,28 @@ class Nesting:
 
 def nest(lanes: Ints, starts: Ints, durations: Ints) -> Nesting:
     """Of two identical spans, the earlier in the input is the parent."""
-    result = Nesting(*(np.zeros(len(starts), np.int64) for _ in range(3)))
-    order = np.lexsort((-durations, starts, lanes))
-    bounds = [*group_starts(lanes[order]).tolist(), len(order)]
-    for first, stop in itertools.pairwise(bounds):
-        if stop - first == 1:
-            continue
-        rows = order[first:stop]
-        start, duration = starts[rows], durations[rows]
-        end = start + duration
-        depth, parent = _nest_strictly(start, end)
-        if (end > end[parent])[depth > 0].any():
-            result.overflow[rows], depth, parent = _nest_with_overflow(start, end)
-        result.depth[rows] = depth
-        np.add.at(result.children_ns, rows[parent[depth > 0]], duration[depth > 0])
+    count, order = len(starts), np.lexsort((-durations, starts, lanes))
+    result = Nesting(*(np.zeros(count, np.int64) for _ in range(3)))
+    firsts = group_starts(lanes[order])
+    stops = np.append(firsts[1:], count)[: len(firsts)]
+    lane = np.repeat(np.arange(len(firsts)), stops - firsts)
+    # Lanes are laid end to end on one axis, so that one pass serves them all.
+    _, places = np.unique(np.concatenate([starts, starts + durations]), return_inverse=True)
+    start, end = (half[order] + lane * 2 * count for half in np.split(places, 2))
+    depth, parent = _nest_strictly(start, end)
+    for crossed in np.unique(lane[(end > end[parent]) & (depth > 0)]).tolist():
+        rows = slice(firsts[crossed], stops[crossed])
+        result.overflow[order[rows]], depth[rows], parents = _nest_with_overflow(
+            start[rows], end[rows]
+        )
+        parent[rows] = parents + rows.start
+    result.depth[order] = depth
+    np.add.at(result.children_ns, order[parent[depth > 0]], durations[order][depth > 0])
     return result
 
 
 def _nest_strictly(start: Ints, end: Ints) -> tuple[Ints, Ints]:
-    """Right up to and including the first span that outlasts its parent."""
+    """On each lane, right up to and including the first span that outlasts its parent."""
     position, lasts = np.arange(len(start)), end > start
     begun: Ints = np.cumsum(lasts) - lasts
     depth = begun - np.searchsorted(np.sort(end[lasts]), start, side="right")

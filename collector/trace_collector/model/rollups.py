@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from trace_collector.model import extremes, tables
 from trace_collector.model.selection import Selection
@@ -17,6 +16,9 @@ from trace_collector.model.tables import codes, values
 
 # The memory rollup keeps the extremes of each 2**30 ns, which is about a second.
 MEMORY_BUCKET_BITS = 30
+_DETAILED = '{"detailed":true}'
+# A thousand ranks' time passes 2**63 ns in 104 days.
+_WIDE_SUMS, _WIDE = ("total_ns", "self_ns", "kept_bytes"), pa.decimal128(38, 0)
 NAME_KEYS = ["category", "name", "module", "device"]
 # How each total of the name rollup combines with others.
 NAME_TOTALS = {
@@ -53,7 +55,16 @@ def _by_name(spans: pa.Table, _: Selection | None) -> pa.Table:
         "max_kept_bytes": kept,
         "peak_bytes": spans["allocated_peak"],
     }
-    return tables.with_plain_text(combine_totals(pa.table(columns), NAME_KEYS))
+    totals = pa.table(columns)
+    largest = max(int(np.abs(columns[name]).max(initial=0)) for name in _WIDE_SUMS)
+    if largest * len(spans) >= 2**63:  # Otherwise the faster narrow sums are exact.
+        totals = _widened(totals)
+    return _widened(tables.with_plain_text(combine_totals(totals, NAME_KEYS)))
+
+
+def _widened(totals: pa.Table) -> pa.Table:
+    fields = [f.with_type(_WIDE) if f.name in _WIDE_SUMS else f for f in totals.schema]
+    return totals.cast(pa.schema(fields))
 
 
 def combine_totals(totals: pa.Table, keys: list[str]) -> pa.Table:
@@ -63,10 +74,15 @@ def combine_totals(totals: pa.Table, keys: list[str]) -> pa.Table:
 
 
 def _by_step(spans: pa.Table, _: Selection | None) -> pa.Table:
-    categories, names = codes(spans, "category")
-    is_step = np.isin(categories, np.flatnonzero(pc.equal(names, tables.STEP_CATEGORY)))
-    steps = spans.select(["stream", "step", "start_ns", "dur_ns", "args"])
-    return tables.with_plain_text(steps.filter(is_step & (values(spans, "step") >= 0)))
+    is_step = _equals(spans, "category", tables.STEP_CATEGORY) & (values(spans, "step") >= 0)
+    steps = spans.select(["stream", "step", "start_ns", "dur_ns"])
+    return steps.append_column("detailed", [_equals(spans, "args", _DETAILED)]).filter(is_step)
+
+
+def _equals(spans: pa.Table, column: str, text: str) -> tables.Mask:
+    indices, entries = codes(spans, column)
+    index: int = entries.index(pa.scalar(text, pa.string())).as_py()
+    return np.asarray((indices == index) & (index >= 0))
 
 
 class _Edges:

@@ -1,4 +1,4 @@
-"""Runs and their streams, and what follows from them: attempts and status."""
+"""Runs and their streams, and their status."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Stream:
     received: Ranges = field(default_factory=list)
     open_spans: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    attempt: int = 0  # Derived by `number_attempts`, not stored.
+    attempt: int = 0  # Derived in `attempts`, not stored.
 
     @property
     def is_nested(self) -> bool:
@@ -86,39 +86,6 @@ def run_status(streams: Sequence[Stream], now_ns: int) -> Status:
         last_attempt[stream.role] = max(last_attempt[stream.role], stream.attempt)
     endings = {s.status(now_ns) for s in ranks if s.attempt == last_attempt[s.role]}
     return "failed" if "failed" in endings else "lost" if "lost" in endings else "finished"
-
-
-def number_attempts(streams: Sequence[Stream]) -> None:
-    """Set each stream's attempt.
-
-    It is the launcher's restart count, raised where a rank starts again without the launcher
-    counting: when a job is submitted again under one id, or torchrun starts afresh in a requeue.
-    """
-    by_rank = defaultdict(list)
-    for stream in sorted(streams, key=lambda stream: (stream.first_ns or 0, stream.id)):
-        by_rank[stream.source, stream.role, stream.rank].append(stream)
-    for lives in by_rank.values():
-        current: Stream | None = None  # The longest-lived stream of the latest attempt.
-        for stream in lives:
-            stream.attempt = stream.restart_count
-            if current is not None and stream.source == "client":
-                is_next = not stream.helper and _has_replaced(stream, current)
-                stream.attempt = max(stream.restart_count, current.attempt + is_next)
-            if not stream.helper and (
-                current is None
-                or stream.attempt > current.attempt
-                or (stream.last_ns or 0) > (current.last_ns or 0)
-            ):
-                current = stream
-
-
-def _has_replaced(later: Stream, earlier: Stream) -> bool:
-    if later.restart_count != earlier.restart_count:
-        return True
-    if (earlier.last_ns or 0) > (later.first_ns or 0):
-        return False
-    # A process that is merely between two heartbeats has not been replaced.
-    return earlier.state != "running" or later.heard_ns - earlier.heard_ns > SILENCE_NS // 3
 
 
 def open_span_table(streams: Sequence[Stream]) -> pa.Table:

@@ -10,7 +10,8 @@ from trace_collector.model import rollups
 from trace_collector.model.selection import Extent
 from trace_collector.model.tables import keep, values
 
-BLOCK_EVENTS = 250_000
+# Head rows are decoded together until they reach either of these.
+BLOCK_EVENTS, BLOCK_INFLATED_BYTES = 250_000, 48 * 2**20
 SPANS_PART, COUNTERS_PART = "spans", "counters"
 _MIN_LONG_SPAN_NS = 60 * 10**9
 

@@ -9,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from trace_collector.errors import NotFound
-from trace_collector.model.runs import Run, Stream, number_attempts
+from trace_collector.model.attempts import number_attempts
+from trace_collector.model.runs import Run, Stream
 from trace_collector.store import schema
 from trace_collector.store.database import Database
 from trace_collector.store.schema import runs, streams

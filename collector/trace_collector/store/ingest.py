@@ -126,6 +126,7 @@ class Ingester:
                         "last_stream": stream.number,
                         "nested": stream.is_nested,
                         "event_count": payload.span_count + payload.counter_count,
+                        "inflated_bytes": payload.inflated_bytes,
                         "received_ns": now,
                         "body": payload.body,
                     }

@@ -17,7 +17,13 @@ from trace_collector.model.runs import Stream, open_span_table
 from trace_collector.model.selection import Extent, Filters, Selection
 from trace_collector.model.tables import keep, values
 from trace_collector.store import catalog, schema
-from trace_collector.store.blocks import BLOCK_EVENTS, COUNTERS_PART, SPANS_PART, in_export_order
+from trace_collector.store.blocks import (
+    BLOCK_EVENTS,
+    BLOCK_INFLATED_BYTES,
+    COUNTERS_PART,
+    SPANS_PART,
+    in_export_order,
+)
 from trace_collector.store.database import Database
 
 _FILTERED_ON = ("stream", "step", "start_ns", "dur_ns")
@@ -75,7 +81,7 @@ class RunView:
 
     def counters(self) -> Iterator[pa.Table]:
         sealed = (
-            parquet.decode(self._required_part(block, COUNTERS_PART))
+            parquet.decode(self._part(block, COUNTERS_PART))
             for block in self._blocks
             if block.row.counter_count and self.selection.touches(block.extent)
         )
@@ -99,7 +105,7 @@ class RunView:
                 continue
             if not self.selection.covers(block.extent, every_stream=not rollup.has_streams):
                 yield from computed(self._block_spans(block, None))
-            elif (data := self._part(block, rollup.name)) is not None:
+            elif data := self._part(block, rollup.name):
                 stored = parquet.decode(data)
                 yield (
                     keep(stored, self.selection.stream_mask(stored))
@@ -156,19 +162,18 @@ class RunView:
             yield nested.slice(start, BLOCK_EVENTS)
 
     def _block_spans(self, block: _Stored, columns: Sequence[str] | None) -> pa.Table:
-        return parquet.decode_spans(self._required_part(block, SPANS_PART), columns)
+        return parquet.decode_spans(self._part(block, SPANS_PART), columns)
 
-    def _part(self, block: _Stored, part: str) -> bytes | None:
+    def _part(self, block: _Stored, part: str) -> bytes:
+        """Return nothing for a part that was left out because it was empty."""
         key = {"run_id": self.run.id, "block_id": block.row.id, "part": part}
-        query = sa.select(schema.block_parts.c.data).filter_by(**key)
+        data = sa.select(schema.block_parts.c.data).filter_by(**key).scalar_subquery()
+        query = sa.select(schema.blocks.c.id, data).filter_by(run_id=self.run.id, id=block.row.id)
         with self._database.read() as connection:
-            data: bytes | None = connection.scalar(query)
-        return data
-
-    def _required_part(self, block: _Stored, part: str) -> bytes:
-        if (data := self._part(block, part)) is None:
+            found = connection.execute(query).first()
+        if found is None:
             raise NotFound(f"run {self.run.id!r} was deleted while it was being read")
-        return data
+        return found[1] or b""
 
 
 def _unnested_by_stream(entries: Sequence[_Stored]) -> defaultdict[int, list[_Stored]]:
@@ -180,10 +185,10 @@ def _unnested_by_stream(entries: Sequence[_Stored]) -> defaultdict[int, list[_St
 
 
 def _decoded(rows: Sequence[_Stored]) -> Iterator[tuple[pa.Table, pa.Table]]:
-    group, events = [], 0
+    group, events, size = [], 0, 0
     for entry in rows:
         group.append((entry.extent.first_stream, entry.row.body))
-        events += entry.row.event_count
-        if events >= BLOCK_EVENTS or entry is rows[-1]:
+        events, size = events + entry.row.event_count, size + entry.row.inflated_bytes
+        if events >= BLOCK_EVENTS or size >= BLOCK_INFLATED_BYTES or entry is rows[-1]:
             yield wire.to_tables(group)
-            group, events = [], 0
+            group, events, size = [], 0, 0

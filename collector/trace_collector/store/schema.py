@@ -58,7 +58,7 @@ head = Table(
     metadata,
     *_key(run_id=Text, id=BigInteger),
     *_required(Boolean, "nested"),
-    *_required(BigInteger, *EXTENT, "event_count", "received_ns"),
+    *_required(BigInteger, *EXTENT, "event_count", "inflated_bytes", "received_ns"),
     *_required(LargeBinary, "body"),
 )
 

@@ -11,7 +11,7 @@ from trace_collector.errors import Unavailable
 from trace_collector.formats import parquet, wire
 from trace_collector.model.runs import SILENCE_NS
 from trace_collector.store import blocks, catalog, schema
-from trace_collector.store.blocks import BLOCK_EVENTS
+from trace_collector.store.blocks import BLOCK_EVENTS, BLOCK_INFLATED_BYTES
 from trace_collector.store.database import Database
 from trace_collector.store.schema import head, streams
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _MAX_HEAD_ROWS = 1000
 _MAX_HEAD_AGE_NS = 120 * 10**9
-_MAX_SEALED_BYTES = 32 * 2**20
+_RETRY_FAILURE_SECONDS = 60.0
 _POLL_SECONDS = 0.5
 _SHUTDOWN_SECONDS = 5.0
 
@@ -41,6 +41,7 @@ class Sealer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._stopping = threading.Event()
+        self._failed_at: dict[str, float] = {}
         self._thread = threading.Thread(target=self._run, name="sealer", daemon=True)
 
     def start(self) -> None:
@@ -54,7 +55,11 @@ class Sealer:
     def seal(self, *, everything: bool = False) -> bool:
         """Make one block of each pile that is due, and return whether there was any."""
         sealed, went_quiet = False, False
+        recently = time.monotonic() - _RETRY_FAILURE_SECONDS
+        self._failed_at = {run: at for run, at in self._failed_at.items() if at > recently}
         for pile in self._due_piles(everything):
+            if pile.run_id in self._failed_at:
+                continue
             try:
                 self._seal_pile(pile)
             except _Overtaken:
@@ -63,6 +68,7 @@ class Sealer:
                 raise
             except Exception:  # The rows stay readable, and other runs must not be held up.
                 log.exception("could not seal run %s", pile.run_id)
+                self._failed_at[pile.run_id] = time.monotonic()
                 continue
             sealed, went_quiet = True, went_quiet or not pile.is_full
         if went_quiet:
@@ -94,7 +100,12 @@ class Sealer:
             streams.c.state == "running",
             streams.c.heard_ns > now - SILENCE_NS,
         )
-        totals = (sa.func.count(), sa.func.sum(head.c.event_count), sa.func.min(head.c.received_ns))
+        totals = (
+            sa.func.count(),
+            sa.func.sum(head.c.event_count),
+            sa.func.sum(head.c.inflated_bytes),
+            sa.func.min(head.c.received_ns),
+        )
         query = sa.select(head.c.run_id, unnested, *totals, is_live).group_by(
             head.c.run_id, unnested
         )
@@ -102,8 +113,12 @@ class Sealer:
             found = connection.execute(query).all()
         return [
             _Pile(run_id, stream, is_full)
-            for run_id, stream, rows, events, oldest, live in found
-            if (is_full := events >= BLOCK_EVENTS or rows >= _MAX_HEAD_ROWS)
+            for run_id, stream, rows, events, size, oldest, live in found
+            if (
+                is_full := events >= BLOCK_EVENTS
+                or size >= BLOCK_INFLATED_BYTES
+                or rows >= _MAX_HEAD_ROWS
+            )
             or everything
             or not live
             or now - oldest > _MAX_HEAD_AGE_NS
@@ -142,12 +157,12 @@ class Sealer:
         in_pile = [head.c.run_id == pile.run_id, head.c.nested == (pile.unnested_stream is None)]
         if pile.unnested_stream is not None:
             in_pile.append(head.c.first_stream == pile.unnested_stream)
-        sizes = sa.select(head.c.id, head.c.event_count, sa.func.length(head.c.body))
+        sizes = sa.select(head.c.id, head.c.event_count, head.c.inflated_bytes)
         ids, events, size = [], 0, 0
         with self._database.read() as connection:
             oldest = sizes.where(*in_pile).order_by(head.c.id).limit(_MAX_HEAD_ROWS)
             for row_id, event_count, length in connection.execute(oldest).all():
-                if events >= BLOCK_EVENTS or size >= _MAX_SEALED_BYTES:
+                if events >= BLOCK_EVENTS or size >= BLOCK_INFLATED_BYTES:
                     break
                 ids.append(row_id)
                 events, size = events + event_count, size + length

@@ -90,6 +90,8 @@ class EventsWrite:
     attempt: int
     complete: Payload  # Spans and counters that need no pairing.
     events: Events
+    paired: Payload  # Done ahead, so that the transaction seldom has more than the rest to pair.
+    unpaired: list[Mark]
     key: str | None
     body_digest: str
     source: Literal["events"] = "events"
@@ -101,7 +103,9 @@ class EventsWrite:
         events = chrome_events.parse(body)
         complete = chrome_events.pack(events.spans, events.counters)
         rest = Events(marks=events.marks, lane_names=events.lane_names, skipped=events.skipped)
-        return cls(run_id, role, rank, attempt, complete, rest, key, _digest(body))
+        return cls(
+            run_id, role, rank, attempt, complete, rest, *_paired(events.marks), key, _digest(body)
+        )
 
     @property
     def stream_id(self) -> str:
@@ -120,18 +124,21 @@ class EventsWrite:
             return [self.complete]
 
         waiting = [Mark(*fields) for fields in details.get("unmatched", [])]
-        pairs, unmatched = pair([*waiting, *self.events.marks])
+        times = [mark.time_ns for mark in self.events.marks]
+        first, last = min(times), max(times)
+        interleaves = any(first < mark.time_ns < last for mark in waiting)
+        joined, unmatched = _paired(
+            [*waiting, *(self.events.marks if interleaves else self.unpaired)]
+        )
         if len(unmatched) > limits.MAX_OPEN_SPANS or len(ascii(unmatched)) > _MAX_WAITING_BYTES:
             raise TooLarge(
                 f"the rank would have over {limits.MAX_OPEN_SPANS:,} begin or end events that "
                 f"lack their other half, or over {_MAX_WAITING_BYTES >> 20} MiB of them"
             )
-        times = [mark.time_ns for mark in self.events.marks]
-        stream.cover(min(times), max(times))
+        stream.cover(first, last)
         details["unmatched"] = [list(mark) for mark in unmatched]
         stream.open_spans = [_begun(mark) for mark in unmatched if mark.is_begin]
-        spans = [chrome_events.span_between(begin, end) for begin, end in pairs]
-        return [chrome_events.pack(spans, []), self.complete]
+        return [joined, *[self.paired] * (not interleaves), self.complete]
 
     def _was_seen(self, connection: sa.Connection) -> bool:
         if self.key is None:
@@ -146,6 +153,12 @@ class EventsWrite:
         elif earlier != self.body_digest:
             raise Conflict("this Idempotency-Key was already used for a different body")
         return earlier is not None
+
+
+def _paired(marks: list[Mark]) -> tuple[Payload, list[Mark]]:
+    pairs, unmatched = pair(marks)
+    spans = [chrome_events.span_between(begin, end) for begin, end in pairs]
+    return chrome_events.pack(spans, []), unmatched
 
 
 def _begun(mark: Mark) -> dict[str, Any]:
