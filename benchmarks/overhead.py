@@ -102,7 +102,7 @@ def ours_by_default(work: Workload) -> dict[str, float]:
         phases = while_attached(work, lambda: tc.watch(work.model, work.optimizer), work.step)
     os.environ["TRACE_DETAIL"] = "auto"
     with tc.run(), tc.watch(work.model, work.optimizer):
-        background, steps = background_seconds_per_step(step, 60)
+        background, steps = background_seconds_per_step(step, 45)
     times = [seconds for _, seconds in steps]
     sampled = [i for i in range(1, len(steps) - 2) if steps[i][0]]
     if len(sampled) > len(steps) / 2:  # Every step is detailed, so none can serve as a baseline.

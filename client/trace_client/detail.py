@@ -31,6 +31,7 @@ class DetailBudget:
         self.background_share = 0.003  # Until the packer has measured it.
         self._at_last_choice = (0, 0, 0)
         self._steps_done = 0
+        self._starts_until = ALWAYS_DETAILED_STEPS
         self._since_memory_ns = 0
         self._model_calls = 0
         self._detail_costs: deque[int] = deque(maxlen=5)
@@ -39,7 +40,10 @@ class DetailBudget:
 
     @property
     def is_starting(self) -> bool:
-        return self._steps_done < ALWAYS_DETAILED_STEPS
+        return self._steps_done < self._starts_until
+
+    def start_again(self) -> None:
+        self._starts_until = self._steps_done + ALWAYS_DETAILED_STEPS
 
     def record_everything(self) -> None:
         self._automatic, self.level, self.detailed, self.stride = False, "full", True, 1
@@ -61,7 +65,7 @@ class DetailBudget:
         )
         if self.reads_memory:
             self._since_memory_ns = 0
-        return self.detailed != was_detailed or self._steps_done == ALWAYS_DETAILED_STEPS
+        return self.detailed != was_detailed or self._steps_done == self._starts_until
 
     def note_model_call(self) -> bool:
         """Return whether this call ends the detail of the current step."""

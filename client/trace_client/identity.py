@@ -66,11 +66,7 @@ class Identity:
     @property
     def is_helper(self) -> bool:
         """Whether this process only works for a rank, as a data loader's worker does."""
-        data = sys.modules.get("torch.utils.data")
-        with contextlib.suppress(AttributeError):
-            if data is not None and data.get_worker_info() is not None:
-                return True
-        return self._parent is not None and self._own_placement() is None
+        return is_loader_worker() or (self._parent is not None and self._own_placement() is None)
 
     @property
     def announces_run(self) -> bool:
@@ -156,6 +152,11 @@ def note_fork() -> None:
     """In a forked child, remember that the process group is the parent's."""
     global _group_before_fork
     _group_before_fork = process_group.default_group()
+
+
+def is_loader_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return worker_info is not None and worker_info() is not None
 
 
 def _is_multiprocessing_child() -> bool:

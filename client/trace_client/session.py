@@ -29,8 +29,10 @@ recorder: Recorder | None = None
 listeners: list[Callable[[], None]] = []
 
 _imported_at = perf_counter_ns()
-_lock = threading.RLock()
+# Also guards the watches: with a lock of their own, starting and watching could deadlock.
+lock = threading.RLock()
 _couriers: list[Courier] = []  # The last one delivers `recorder`.
+_closing: list[Courier] = []
 _undelivered: Recorder | None = None  # Serves log files where there is no collector.
 _known_to_be_off = False
 _exiting = False
@@ -60,7 +62,7 @@ def start(*, since_import: bool = False) -> Recorder | None:
     global _known_to_be_off
     if _known_to_be_off:
         return recorder
-    with _lock:
+    with lock:
         if not _couriers and not _exiting:
             _open(_settings(), 0, _imported_at if since_import else perf_counter_ns())
         _known_to_be_off = not _couriers
@@ -77,7 +79,7 @@ def look_at_environment_again() -> None:
 def record_without_collector() -> None:
     """Keep spans flowing to their mirrors even if there is nowhere to deliver them."""
     global _undelivered
-    with _lock:
+    with lock:
         if _undelivered is None:
             _undelivered = Recorder("full", perf_counter_ns(), keep=False)
         look_at_environment_again()
@@ -107,7 +109,7 @@ def run(
         role=text(role, 128) if role else base.role,
         tags={**base.tags, **{text(key): text(value) for key, value in (tags or {}).items()}},
     )
-    with _lock:
+    with lock:
         courier = _open(settings, next(_run_ordinals), perf_counter_ns())
     state = "failed"
     try:
@@ -161,6 +163,8 @@ def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
     except Exception as error:
         warn_once("start", f"tracing is off, because it could not start ({describe(error)})")
         return None
+    if identity.is_loader_worker():  # It fetches ahead, for steps that it cannot know.
+        courier.recorder.steps.renumber(-1)
     _couriers.append(courier)
     hide_from_compiler()
     _switch()
@@ -168,13 +172,17 @@ def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
 
 
 def _close(courier: Courier, state: str) -> None:
-    with _lock:
+    with lock:
         if courier not in _couriers:  # Closed at exit already, or opened before a fork.
             return
+        _closing.append(courier)
         _couriers.remove(courier)
         look_at_environment_again()
         _switch()
-    courier.close(state)
+    try:
+        courier.close(state)
+    finally:
+        _closing.remove(courier)
 
 
 def _close_all(state: str) -> None:
@@ -185,7 +193,7 @@ def _close_all(state: str) -> None:
 
 
 def _flush_before_termination() -> None:
-    for courier in _couriers[::-1]:
+    for courier in _couriers + _closing:
         courier.report_termination()
 
 
@@ -199,10 +207,11 @@ def _switch() -> None:
 
 def _forget_parent() -> None:
     """Start a forked child clean: the parent's threads are gone and its events are not ours."""
-    global recorder, _lock, _known_to_be_off, _undelivered, _run_ordinals, _imported_at
-    _lock, _known_to_be_off, recorder = threading.RLock(), False, None
+    global recorder, lock, _known_to_be_off, _undelivered, _run_ordinals, _imported_at
+    lock, _known_to_be_off, recorder = threading.RLock(), False, None
     _run_ordinals, _imported_at = itertools.count(1), perf_counter_ns()
     _couriers.clear()
+    _closing.clear()
     identity.note_fork()
     if _undelivered is not None:
         _undelivered = Recorder("full", perf_counter_ns(), keep=False)

@@ -42,14 +42,15 @@ def finish_pending() -> None:
 
 
 def _watch(reader: int, before_dying: Callable[[], None]) -> None:
-    if not _is_readable(reader, None):
-        return
+    was_signalled = _is_readable(reader, None)  # Or else the program has closed the pipe.
     try:
-        before_dying()  # The handler stays meanwhile: under Slurm, torchrun sends a second signal.
+        if was_signalled:  # The handler stays meanwhile: under Slurm, torchrun signals again.
+            before_dying()
     finally:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             faulthandler.unregister(signal.SIGTERM)
-        os.kill(os.getpid(), signal.SIGTERM)
+        if was_signalled:
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _is_readable(reader: int, timeout_ms: int | None) -> bool:

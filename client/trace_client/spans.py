@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from time import perf_counter_ns
@@ -87,6 +88,8 @@ def span(name: object, args: Mapping[str, Any] | None = None) -> Span:
     if is_compiling():
         return cast(Span, contextlib.nullcontext())
     if name.__class__ is not str:
+        if inspect.isfunction(name):  # `@span`, with no parentheses.
+            return cast(Span, span(name.__qualname__)(name))
         name = text(name)
     plain = _by_name.get(name)
     if plain is None:

@@ -10,6 +10,7 @@ import trace_client as tc
 from tests.support.models import batch, linear, mlp, sgd, train
 from trace_client.compat import get_trace_api
 from trace_client.detail import DetailBudget
+from trace_client.probes import patching
 
 trace_time = get_trace_api()[0]
 
@@ -134,10 +135,17 @@ def compiled_run(make, arrange, fullgraph, watch=None):
     return losses + train(*callables, 16), sizes
 
 
-@pytest.mark.parametrize("watch", ["before", "after"])
+@pytest.mark.parametrize("watch", ["before", "after", "before, in __main__"])
 @pytest.mark.parametrize("case", CASES)
 def test_graphs_and_losses_equal_the_untraced_run(sink, run, monkeypatch, case, watch):
     monkeypatch.setattr(DetailBudget, "_affordable_stride", lambda _: 2)  # Probes go on and off.
+    if "__main__" in watch:
+        monkeypatch.setattr(
+            patching,
+            "_may_be_pickled_whole",
+            lambda owner: owner in (Stack, Annotated, torch.optim.SGD),
+        )
+        watch = "before"
     untraced = compiled_run(*CASES[case])
     with tc.run(url=sink.url, id=run):
         assert compiled_run(*CASES[case], watch) == untraced

@@ -76,6 +76,11 @@ def test_the_decorator_covers_the_whole_of_each_kind_of_function(traced):
     assert min(row["min_ns"] for row in traced.rows().values()) >= 9 * MS
 
 
+def test_the_decorator_needs_no_parentheses(traced):
+    assert tc.span(lambda x: x + 1)(1) == 2
+    assert [name.rpartition(".")[2] for name in traced.calls()] == ["<lambda>"]
+
+
 def test_an_async_generator_still_gets_sends_throws_and_closing(traced):
     seen = []
 

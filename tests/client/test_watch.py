@@ -5,9 +5,11 @@ import gc
 import io
 import pickle
 import time
+import types
 import warnings
 import weakref
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -128,6 +130,33 @@ def test_scripting_tracing_and_exporting(traced):
         lambda net: torch.export.export(net, (batch(),)).module(),
     ):
         assert torch.equal(convert(plain)(batch()), plain(batch()))
+
+
+def test_classes_that_are_pickled_whole_carry_no_wrapper(traced):
+    class Local(nn.Linear):
+        pass
+
+    class Update(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    model = Local(4, 4)
+    tc.watch(model, optimizer := Update(model.parameters()))
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    train(model, optimizer, 1)
+    assert b"trace_client" not in cloudpickle.dumps((model, optimizer))
+    assert traced.calls()["forward"] == traced.calls()["Update.step"] == 1
+
+
+def test_a_step_that_was_bound_to_the_optimizer_stays_a_method(traced):
+    optimizer = sgd(model := mlp())
+    optimizer.step = bound = types.MethodType(lambda self: torch.optim.SGD.step(self), optimizer)
+    tc.watch(model, optimizer).detach()
+    assert optimizer.step == bound
+    tc.watch(model, optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    train(model, optimizer, 2)
+    assert traced.calls()["SGD.step"] == 2
 
 
 def test_the_fused_transformer_path_stays_on(traced):

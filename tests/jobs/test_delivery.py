@@ -157,6 +157,21 @@ def test_doctor_names_what_is_wrong(programs):
         )
 
 
+def test_helpers_spool_without_warnings_of_their_own(programs, sink, run):
+    children = """
+        import multiprocessing
+        record(1)
+        for _ in range(3):
+            (child := multiprocessing.get_context("fork").Process(target=record, args=[5])).start()
+            child.join()
+    """
+    settings = {"TRACE_RUN_ID": run, "TRACE_COLLECTOR_URL": f"127.0.0.1:{free_port()}"}
+    done = programs.run(programs.source(SPANS, children), **settings)
+    assert len(warnings_in(done.stderr)) == done.stderr.count("tracectl sync") == 1
+    sync(programs)
+    assert sink.rows(run)["work"]["calls"] == 16
+
+
 def test_retry_after_is_honoured(programs, sink, run):
     arrivals, forward = [], Forwarder(sink.port)
 

@@ -136,6 +136,11 @@ def test_multiprocessing_children_start_clean_and_flush(programs, sink, method):
     assert [helper["status"] for helper in shown["helpers"]] == ["finished", "failed"]
 
 
+def test_sigterm_still_kills_a_program_that_closed_its_descriptors(programs):
+    closing = "os.closerange(3, 999)\ntime.sleep(1)\nos.kill(os.getpid(), 15)\ntime.sleep(20)"
+    programs.run(programs.source(START, closing), -signal.SIGTERM)
+
+
 def test_loader_workers_record_as_helpers(programs, sink):
     done = programs.run("""
         import torch, trace_client as tc
@@ -156,3 +161,4 @@ def test_loader_workers_record_as_helpers(programs, sink):
     shown, rows = sink.get(f"/runs/{run}"), sink.rows(run)
     assert (len(shown["ranks"]), len(shown["helpers"])) == (1, 2)
     assert rows["decode"]["calls"] == rows["data"]["calls"] == rows["Linear.forward"]["calls"] == 8
+    assert [span["args"] for span in sink.spans(run) if span["name"] == "decode"] == [{}] * 8

@@ -142,6 +142,25 @@ def test_without_an_optimizer_a_call_of_the_model_is_a_step(programs, sink, deta
     assert ("GPT2Block.forward" in counted) == (detail == "auto")
 
 
+def test_late_models_are_found_and_a_loader_thread_does_not_deadlock(programs, sink):
+    script = programs.write("""
+        import threading, torch
+        from tests.support.models import batch, linear, mlp, sgd, train
+        loader = threading.Thread(target=list, args=[torch.utils.data.DataLoader(range(3))])
+        first, second = mlp(), linear()
+        loader.start()
+        for model in (first, second):
+            for _ in range(30):
+                model(batch())
+        for fold in range(2):
+            train(model := mlp(), sgd(model), 15)
+    """)
+    (run,) = announced_runs(
+        programs.run([*RUN, sys.executable, script], TRACE_DETAIL="steps").stderr
+    )
+    assert calls(sink, run)["forward"] == calls(sink, run)["step"] == 90
+
+
 def test_a_compiled_model_and_one_whose_parts_are_called(programs, sink):
     script = programs.write("""
         import torch

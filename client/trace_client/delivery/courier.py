@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from trace_client.compiling import hide_from_compiler
 from trace_client.delivery.connection import Connection
@@ -19,7 +20,7 @@ from trace_client.delivery.description import Description
 from trace_client.delivery.outbox import Outbox
 from trace_client.delivery.packer import BATCH_EVENTS, Packer
 from trace_client.delivery.sender import Sender
-from trace_client.delivery.spool import Spool
+from trace_client.delivery.spool import SUFFIX, Spool
 from trace_client.identity import Identity
 from trace_client.messages import describe, say, warn_once
 from trace_client.recorder import Recorder
@@ -32,6 +33,7 @@ _HEARTBEAT_SECONDS = 5.0
 _UNACKNOWLEDGED_NS = 500_000_000  # After this a batch is written to the spool.
 _EXIT_SEND_SECONDS = 3.0
 _SIGTERM_SEND_SECONDS = 1.0
+_HELPER_SEND_SECONDS = 0.5
 _SPOOL_SECONDS = 1.5
 
 
@@ -85,7 +87,9 @@ class Courier:
 
     def close(self, state: str) -> None:
         self._state = state
-        self._deliver_or_spool(_EXIT_SEND_SECONDS)
+        # Training waits for a loader's workers to exit, in every epoch.
+        is_helper = self.identity.is_helper
+        self._deliver_or_spool(_HELPER_SEND_SECONDS if is_helper else _EXIT_SEND_SECONDS)
         self._stopped = True
         self._sender.stop()
 
@@ -93,12 +97,13 @@ class Courier:
         deadline = _deadline(send_seconds)
         if self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=False):
             self._ask(self._announce, _deadline(_TICK_SECONDS))
+            self._ask(self._mention_leftovers, _deadline(_TICK_SECONDS))
             return
         self._sender.warn_of_failure()
         self._ask(self._spool_everything, _deadline(_SPOOL_SECONDS))
         spool, lost = self._outbox.spool, self.recorder.losses.count
-        if spool.first_seq is not None:
-            command = f"tracectl sync {shlex.quote(str(spool.directory))}"
+        if spool.first_seq is not None and not self.identity.is_helper:
+            command = _sync_command(spool.directory)
             say(
                 f"{spool.event_count:,} unsent events are in the spool; upload them with: {command}"
             )
@@ -124,7 +129,8 @@ class Courier:
             if patient or failure is None or failure is earlier_failure:
                 return False
             failing_for = time.monotonic() - sender.failing_since
-            return failure.kind != "outage" or failing_for > _EXIT_SEND_SECONDS
+            is_lasting = failure.kind != "outage" or failing_for > _EXIT_SEND_SECONDS
+            return is_lasting or self.identity.is_helper
 
         earlier_failure = sender.failure
         _wait(lambda: delivered() or hopeless(), deadline)
@@ -196,8 +202,18 @@ class Courier:
             self._announced = True
             say(f"run {run_id}: {self.link(run_id)}")
 
+    def _mention_leftovers(self) -> None:
+        """Helpers and earlier attempts may have spooled during an outage that is now over."""
+        folder = self._outbox.spool.directory / self.identity.lineage.run_id
+        if self._announced and any(folder.glob(f"*{SUFFIX}")):
+            say(f"other processes left events; upload them with: {_sync_command(folder)}")
+
     def _background_ns(self) -> int:
         return time.thread_time_ns() + self._sender.cpu_ns  # Called on the packer's thread.
+
+
+def _sync_command(folder: Path) -> str:
+    return f"tracectl sync {shlex.quote(str(folder))}"
 
 
 def _deadline(seconds: float | None) -> float:

@@ -89,6 +89,8 @@ class Sender:
             self.warn_of_failure()
 
     def warn_of_failure(self) -> None:
+        if self._identity.is_helper:  # Its rank says so, and workers come and go with each epoch.
+            return
         cause = self.failure or f"{self._connection.url} is slow to answer"
         warn_once("delivery", f"{cause}. Training goes on, and events are kept for later")
 

@@ -154,9 +154,9 @@ def _wrap(run_backward: Function) -> Function:
 
 def _run_with_module_spans(recorder: Recorder, run: Function, /, *args: Any, **kwargs: Any) -> Any:
     global _failed
-    entered, backward, failure, keeps_graph = perf_counter_ns(), _BackwardPass(recorder), None, True
+    entered, backward, failure = perf_counter_ns(), _BackwardPass(recorder), None
     try:
-        outputs, _, keeps_graph, _, inputs, *_ = args
+        outputs, _, _, _, inputs, *_ = args
         # Where gradients are wanted for some inputs only, the engine may skip any node.
         backward.hook(outputs, every_node=bool(inputs))
     except Exception as error:
@@ -171,8 +171,7 @@ def _run_with_module_spans(recorder: Recorder, run: Function, /, *args: Any, **k
     finally:
         ended = perf_counter_ns()
         backward.finish(failure)
-        if keeps_graph:  # Otherwise the hooks go with their nodes.
-            backward.unhook()
+        backward.unhook()
         recorder.budget.detail_cost_ns += cost + backward.cost_ns + perf_counter_ns() - ended
 
 

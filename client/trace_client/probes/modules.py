@@ -157,15 +157,15 @@ def _device_of(module: torch.nn.Module) -> torch.device | None:
 
 def _wrap_detail(call: Function) -> Function:
     def traced_module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not _intercepting:
+        if is_compiling() or not _intercepting or (model_call := _thread.model_call) is _UNDETAILED:
             return call(module, *args, **kwargs)
-        entered, model_call, sites = perf_counter_ns(), _thread.model_call, _sites.get(id(module))
+        entered, sites = perf_counter_ns(), _sites.get(id(module))
         if model_call is None and (sites or _adopt(module)):
             # A loop may call the parts of its model itself, which makes each of them a model.
             if not is_in_backward():
                 _treat_as_root(module)
             return _call_model(traced_module_call, module, (module, *args), kwargs)
-        if sites is None or model_call is _UNDETAILED or module is model_call.stood_in_for:
+        if sites is None or module is model_call.stood_in_for:
             return call(module, *args, **kwargs)
 
         forward_site, backward_site = sites

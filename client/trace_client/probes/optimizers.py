@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import threading
 import types
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -30,8 +32,14 @@ class _Method:
 _methods: dict[tuple[int, str], _Method] = {}
 _references: list[Any] = []
 _class_patches: dict[tuple[type, str], Patch] = {}
-_instance_wrappers: list[tuple[Any, str, Function]] = []
-_updates_running = 0
+_instance_wrappers: list[tuple[Any, str, Any]] = []
+
+
+class _Thread(threading.local):
+    is_updating = False
+
+
+_thread = _Thread()
 
 
 def track(optimizers: list[tuple[Any, dict[str, Site]]]) -> None:
@@ -65,8 +73,15 @@ def _unwrap_all() -> None:
         patch.remove()
     while _instance_wrappers:
         owner, name, wrapper = _instance_wrappers.pop()
-        if (optimizer := owner()) is not None and vars(optimizer).get(name) is wrapper:
-            setattr(optimizer, name, wrapper.__wrapped__)
+        current = getattr(optimizer := owner(), "__dict__", {}).get(name)
+        function: Any = getattr(current, "__func__", current)
+        if current is not None and function is wrapper():
+            setattr(optimizer, name, _bound_like(current, function.__wrapped__))
+
+
+def _bound_like(method: Any, function: Function) -> Any:
+    """A scheduler that is created later needs a method to still be one."""
+    return types.MethodType(function, method.__self__) if inspect.ismethod(method) else function
 
 
 def _wrap_method(optimizer: Any, name: str) -> None:
@@ -79,7 +94,8 @@ def _wrap_method(optimizer: Any, name: str) -> None:
         _class_patches[key].apply()
         return
     # A learning-rate scheduler has put a function of its own here, which bypasses the class.
-    inner, identity = own or getattr(optimizer, name), id(optimizer)
+    method, identity = own or getattr(optimizer, name), id(optimizer)
+    inner = method.__func__ if inspect.ismethod(method) else method
 
     @functools.wraps(inner)
     def traced_method(*args: Any, **kwargs: Any) -> Any:
@@ -87,8 +103,8 @@ def _wrap_method(optimizer: Any, name: str) -> None:
             return inner(*args, **kwargs)
         return _call(identity, name, inner, args, kwargs)
 
-    setattr(optimizer, name, traced_method)
-    _instance_wrappers.append((reference(optimizer), name, traced_method))
+    setattr(optimizer, name, _bound_like(method, traced_method))
+    _instance_wrappers.append((reference(optimizer), name, reference(traced_method)))
 
 
 def _wrap_in_class(name: str, method: Function) -> Function:
@@ -103,25 +119,25 @@ def _wrap_in_class(name: str, method: Function) -> Function:
 def _call(
     key: int, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    global _updates_running
     entered, method = perf_counter_ns(), _methods.get((key, name))
     if method is None or method.is_running or not (recorder := session.recorder or session.start()):
         return function(*args, **kwargs)
     is_update = name == "step"
     # An optimizer that wraps other watched ones decides alone when the step ends.
-    is_outermost = is_update and not _updates_running
+    is_outermost = is_update and not _thread.is_updating
     if is_outermost:
         recorder.steps.note_update_begin(key, entered)
+        _thread.is_updating = True
     elif is_update:
         recorder.steps.forget_optimizer(key)
     method.calls += 1
     method.is_running = True
-    _updates_running += is_update
     try:
         result = phases.call_in_span(recorder, method.site, entered, function, args, kwargs)
     finally:
         method.is_running = False
-        _updates_running -= is_update
+        if is_outermost:
+            _thread.is_updating = False
     if is_outermost:
         _end_update(recorder, key)
     return result

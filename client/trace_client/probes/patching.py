@@ -1,6 +1,7 @@
 """Reversible replacement of one attribute of a class, module or object."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,30 @@ def reference(target: Any, on_death: Any = None) -> Any:
         return lambda: target
 
 
+def _may_be_pickled_whole(owner: Any) -> bool:
+    """cloudpickle and dill save the body of a class that another process could not import."""
+    return isinstance(owner, type) and (
+        owner.__module__ == "__main__" or "<locals>" in owner.__qualname__
+    )
+
+
+class _PickledAsOriginal:
+    """A method that leaves no trace of the client in a pickle of its class."""
+
+    def __init__(self, wrapper: Function, owner: type, name: str, original: Any) -> None:
+        self._wrapper = wrapper
+        base = next((base for base in owner.__mro__[1:] if name in vars(base)), None)
+        self._restore = (
+            (getattr, (base, name)) if original is _ABSENT else (operator.getitem, ([original], 0))
+        )
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self._wrapper if instance is None else self._wrapper.__get__(instance, owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._restore
+
+
 class Patch:
     """Wraps `owner.name`. The wrapper must do no harm when its probe is off, since another
     library may have taken a reference to it, or wrapped it in turn."""
@@ -26,7 +51,8 @@ class Patch:
         self._name = name
         self._wrap = wrap
         self._original: Any = None
-        self._wrapper: Function | None = None
+        self._wrapper: Any = None
+        self._installed: Any = None
         self.is_applied = False
 
     def apply(self) -> None:
@@ -37,11 +63,14 @@ class Patch:
             self._original = own
             inner = self._inherited() if own is _ABSENT else own
             self._wrapper = functools.wraps(getattr(self._owner, self._name))(self._wrap(inner))
-        setattr(self._owner, self._name, self._wrapper)
+            self._installed = self._wrapper
+        if self._installed is self._wrapper and _may_be_pickled_whole(self._owner):
+            self._installed = _PickledAsOriginal(self._wrapper, self._owner, self._name, own)
+        setattr(self._owner, self._name, self._installed)
         self.is_applied = True
 
     def remove(self) -> None:
-        if not self.is_applied or vars(self._owner).get(self._name) is not self._wrapper:
+        if not self.is_applied or vars(self._owner).get(self._name) is not self._installed:
             return  # Taking out a wrapper that someone has wrapped would undo their patch too.
         if self._original is _ABSENT:
             delattr(self._owner, self._name)

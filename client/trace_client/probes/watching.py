@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from trace_client.messages import describe, warn_once
 from trace_client.probes.patching import reference
 from trace_client.values import text
 
-_lock = threading.RLock()
 _watches: list[Watch] = []
 _probes_are_loaded = False
 _is_looking = False
@@ -41,7 +39,7 @@ class Watch:
 
     def detach(self) -> None:
         """Stop watching. Once nothing is watched, torch is as it was."""
-        with _lock:
+        with session.lock:
             if self in _watches:
                 _watches.remove(self)
                 refresh()
@@ -62,7 +60,7 @@ def watch(models: list[Any], optimizers: list[Any], style: Style | None = None) 
             "watch", "watch takes torch modules and objects with a step method; skipped others"
         )
     new = Watch(usable_models, usable_optimizers, style or Style())
-    with _lock:
+    with session.lock:
         _watches[:] = [old for old in _watches if _alive(old._models + old._optimizers)]
         same = next((old for old in _watches if _is_same(old, new)), None)
         if same is None:
@@ -70,7 +68,9 @@ def watch(models: list[Any], optimizers: list[Any], style: Style | None = None) 
         session.look_at_environment_again()
         session.start()
         session.look_for_process_group()
-        refresh()
+        if _is_looking and session.recorder is not None:  # More may be about to appear.
+            session.recorder.budget.start_again()
+        refresh(modules_too=bool(usable_models))
     return same or new
 
 
@@ -81,10 +81,10 @@ def keep_looking() -> None:
     refresh()
 
 
-def refresh() -> None:
+def refresh(*, modules_too: bool = True) -> None:
     """Install exactly the probes that the current watches need."""
     global _probes_are_loaded
-    with _lock:
+    with session.lock:
         watches = _watches if session.recorder is not None else []
         if not (watches or _probes_are_loaded or _is_looking):
             return
@@ -93,20 +93,22 @@ def refresh() -> None:
         except Exception as error:
             warn_once("probes", f"nothing can be watched ({describe(error)})")
             return
+        if modules_too or not _probes_are_loaded:
+            hide_from_compiler()
         _probes_are_loaded = True
-        hide_from_compiler()
         roots = [model for watch in watches for model in _alive(watch._models)]
-        _guard("module", lambda: modules.track(_module_sites(watches), roots))
-        _guard("module", _follow_budget)
+        if modules_too:  # This walks every model, and a loop may make an optimizer in each step.
+            _guard("module", lambda: modules.track(_module_sites(watches), roots))
         _guard("backward", lambda: backward.enable(bool(roots)))
         _guard("optimizer", lambda: optimizers.track(_optimizer_sites(watches)))
+        _guard("module", _follow_budget)
         _guard("data loading", lambda: data.enable(bool(watches) or _is_looking))
 
 
 def _follow_budget() -> None:
     if not _probes_are_loaded:
         return
-    from trace_client.probes import modules
+    from trace_client.probes import modules, optimizers
 
     recorder = session.recorder
     if recorder is None or not (_watches or _is_looking):
@@ -114,8 +116,10 @@ def _follow_budget() -> None:
         return
     if any(watch._style.mirror for watch in _watches):  # Log files promise every call.
         recorder.budget.record_everything()
+    # With no optimizer, steps come only from known models, so a new one might never get its turn.
+    may_find_more = recorder.budget.is_starting or not optimizers.are_any_watched()
     detailed = recorder.budget.detailed
-    modules.intercept(detailed or (_is_looking and recorder.budget.is_starting), detailed=detailed)
+    modules.intercept(detailed or (_is_looking and may_find_more), detailed=detailed)
 
 
 def _guard(probe: str, install: Callable[[], None]) -> None:
