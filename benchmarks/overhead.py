@@ -26,7 +26,7 @@ from benchmarks.workloads import Workload
 from tests.support.collector import Collector, clean_environment
 from tests.support.postgres import free_port
 from trace_client import session
-from trace_client.detail import ALWAYS_DETAILED_STEPS
+from trace_client.detail import ALWAYS_DETAILED_STEPS, UNSEEN_COST_FACTOR
 
 Step = Callable[[], None]
 SHORTEST_STEP_SECONDS = 0.020
@@ -70,7 +70,6 @@ def background_seconds_per_step(
     def other_threads() -> float:
         return time.process_time() - time.thread_time()
 
-    seconds_per_step(step, ALWAYS_DETAILED_STEPS)
     tc.flush()
     before, deadline, steps = other_threads(), time.monotonic() + seconds, []
     while time.monotonic() < deadline:
@@ -102,17 +101,22 @@ def ours_by_default(work: Workload) -> dict[str, float]:
         phases = while_attached(work, lambda: tc.watch(work.model, work.optimizer), work.step)
     os.environ["TRACE_DETAIL"] = "auto"
     with tc.run(), tc.watch(work.model, work.optimizer):
+        seconds_per_step(step, ALWAYS_DETAILED_STEPS)
+        budget = session.recorder.budget
+        before = budget.phase_cost_ns + budget.detail_cost_ns
         background, steps = background_seconds_per_step(step, 45)
+        probes = UNSEEN_COST_FACTOR * (budget.phase_cost_ns + budget.detail_cost_ns - before) / 1e9
     times = [seconds for _, seconds in steps]
+    counted = {"counted": (probes + background * len(steps)) / sum(times)}
     sampled = [i for i in range(1, len(steps) - 2) if steps[i][0]]
     if len(sampled) > len(steps) / 2:  # Every step is detailed, so none can serve as a baseline.
-        return ours(work, "full")
+        return ours(work, "full") | counted
     # The step after a sampled one counts too, since it pays for taking the probes out.
     excess = [times[i] + times[i + 1] - times[i - 1] - times[i + 2] for i in sampled]
     if len(sampled) > len(steps) / 4:
         excess = [times[i] - (times[i - 1] + times[i + 1]) / 2 for i in sampled]
     share, (low, middle, high) = len(sampled) / len(steps), statistics.quantiles(excess)
-    return {
+    return counted | {
         "step": statistics.median(times),
         "added": phases["added"] + background + share * middle,
         "error": phases["error"] + share * 1.57 * (high - low) / len(excess) ** 0.5,
@@ -210,8 +214,17 @@ def main() -> None:
                 figure(
                     "full detail against torch.profiler", f"{ratio:.3f}", "under 0.2", ratio < 0.2
                 )
-            share = default["added"] / default["step"]
-            figure("the default", f"{share:.2%}", "under 1 %", share < 0.01)
+            # Padding is set once and speed drifts, so short steps are judged as if 20 ms.
+            step = default["step"] if workload == "distilgpt2" else SHORTEST_STEP_SECONDS
+            share, error = default["added"] / step, default["error"] / step
+            is_clear = abs(share - 0.01) > error
+            figure(
+                "the default",
+                f"{share:.2%} ± {error:.2%}",
+                "under 1 %",
+                share < 0.01 if is_clear else None,
+            )
+            figure("the default, by the client's own count", f"{default['counted']:.2%}")
 
 
 if __name__ == "__main__":

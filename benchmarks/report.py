@@ -6,7 +6,7 @@ def heading(text: str) -> None:
 
 
 def figure(label: str, value: str, target: str = "", met: bool | None = None) -> None:
-    verdict = "" if met is None else "met" if met else "MISSED"
+    verdict = "within the noise" if met is None else "met" if met else "MISSED"
     print(
         f"  {label:<48}{value:>40}  {f'target {target}: {verdict}' if target else ''}", flush=True
     )

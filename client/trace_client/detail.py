@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 
 ALWAYS_DETAILED_STEPS = 10
-_BUDGET = 0.009
+_BUDGET = 0.007  # Short of 1 %, since the costs below are estimates.
 # Module spans get what phases and delivery leave of the budget, but never less than this.
 _MIN_DETAIL_SHARE = 0.001
 # A stopwatch inside a probe misses the wrapper's call and the caches that it evicts. The overhead

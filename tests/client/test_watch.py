@@ -367,7 +367,7 @@ def test_steps_that_are_too_short_for_the_budget_are_sampled(traced):
 
 
 @pytest.mark.parametrize(
-    ("cost_ms", "step_ms", "stride"), [(1, 1000, 1), (3, 500, 4), (3, 20, 64), (1, 20, 32)]
+    ("cost_ms", "step_ms", "stride"), [(1, 1000, 1), (3, 500, 4), (3, 20, 128), (1, 20, 32)]
 )
 def test_the_stride_is_the_least_power_of_two_within_the_budget(cost_ms, step_ms, stride):
     budget, detailed = DetailBudget("auto"), []
