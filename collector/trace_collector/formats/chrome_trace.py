@@ -69,7 +69,8 @@ class TraceWriter:
         # What is the same for many spans is spelled out once, for the first row that has it.
         threads, thread_of = distinct(pid, tid)
         sites, site_of = distinct(name, category, module, unfinished)
-        tails, tail_of = distinct(step, args, (module >= 0) | unfinished)
+        head_has_args = (module >= 0) | unfinished
+        tails, tail_of = distinct(step, args, head_has_args)
         heads = [
             _span_head(*fields)
             for fields in zip(
@@ -85,7 +86,7 @@ class TraceWriter:
             for fields in zip(
                 step[tails].tolist(),
                 _texts(arg_texts, args[tails]),
-                ((module >= 0) | unfinished)[tails].tolist(),
+                head_has_args[tails].tolist(),
                 strict=True,
             )
         ]
@@ -185,7 +186,7 @@ def _loadable(value: Any) -> Any:
 
 
 def _quoted(text: str) -> str:
-    return orjson.dumps(f"{text} " if text.endswith("\\") else text).decode()
+    return orjson.dumps(_loadable(text)).decode()
 
 
 def _span_head(name: str, category: str, module: str | None, unfinished: bool) -> str:

@@ -72,7 +72,7 @@ class RunView:
         Tables may have more columns than were asked for.
         """
         wanted = None if columns is None else list(dict.fromkeys([*_FILTERED_ON, *columns]))
-        yield from self._selected(open_span_table([s for s in self.streams if s.is_nested]))
+        yield from self._selected(self._open_spans())
         for block in self._blocks:
             if block.row.nested and block.row.span_count and worth_reading(block.extent):
                 yield from self._selected(self._block_spans(block, wanted))
@@ -99,7 +99,7 @@ class RunView:
             for selected in self._selected(spans):
                 yield rollup.compute(selected, self.selection)
 
-        yield from computed(open_span_table([s for s in self.streams if s.is_nested]))
+        yield from computed(self._open_spans())
         for block in self._blocks:
             if not (block.row.nested and block.row.span_count):
                 continue
@@ -140,6 +140,10 @@ class RunView:
     def _selected(self, spans: pa.Table) -> Iterator[pa.Table]:
         if len(selected := keep(spans, self.selection.span_mask(spans))):
             yield selected
+
+    def _open_spans(self) -> pa.Table:
+        """Those of plain events come with the rest of their stream, to be nested with it."""
+        return open_span_table([stream for stream in self.streams if stream.is_nested])
 
     def _unsealed_spans(self) -> Iterator[pa.Table]:
         """Yield the spans that have no stored rollup: the head's, and plain events."""
