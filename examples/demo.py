@@ -1,6 +1,6 @@
-"""Starts a collector on SQLite, trains `train.py` on two ranks, and prints the trace's address.
+"""Starts a collector, trains `train.py` on two ranks of which one is slow, and prints the report.
 
-The collector stays up afterwards, so that the address works. `--stop` ends it.
+The collector stays up afterwards, so that the links work. `--stop` ends it.
 """
 
 import argparse
@@ -79,15 +79,20 @@ def main() -> None:
         return
 
     url, run = collector.url(), time.strftime("demo-%Y%m%d-%H%M%S")
-    print(f"The collector is at {url}. Training on two ranks...", flush=True)
+    print(
+        f"The collector is at {url}. Training on two ranks, one with a planted delay...", flush=True
+    )
     settings = {"TRACE_COLLECTOR_URL": url, "TRACE_RUN_ID": run, "TRACE_DETAIL": "full"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {"OMP_NUM_THREADS": "1", **os.environ, **settings}
-    if subprocess.run([*torchrun, EXAMPLES / "train.py"], env=environment).returncode:
+    program = [EXAMPLES / "train.py", "--steps=30", "--slow-rank=1"]
+    if subprocess.run([*torchrun, *program], env=environment).returncode:
         sys.exit("Training failed; see above.")
-    print("\nThe collector keeps running until `make demo-stop`. Open the trace in Perfetto:")
-    print(f"\n    {url}/runs/{run}/open\n")
+    print("\nThe collector keeps running until `make demo-stop`. The whole trace, in Perfetto:")
+    print(f"\n    {url}/runs/{run}/open\n\n$ tracectl report {run} --url {url}\n", flush=True)
+    report = [sys.executable, "-m", "trace_client", "report", run]
+    sys.exit(subprocess.run(report, env=environment).returncode)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ TRACE_COLLECTOR_URL=localhost:8470 torchrun --nproc-per-node 2 examples/train.py
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--slow-rank", type=int, help="plants a delay in one layer of this rank")
     options = parser.parse_args()
 
     is_distributed = "RANK" in os.environ
@@ -53,6 +55,8 @@ def main() -> None:
         dist.init_process_group("gloo")
     model = Transformer(options.layers, options.width)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    if options.slow_rank == int(os.environ.get("RANK", 0)):
+        model.blocks[-2].linear1.register_forward_hook(lambda *_: time.sleep(0.04))
     tc.watch(model, optimizer)
     replica = nn.parallel.DistributedDataParallel(model) if is_distributed else model
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trace_client import session
 from trace_client.compiling import is_compiling
+from trace_client.layout import coordinates
 from trace_client.messages import describe, warn_once
 from trace_client.values import text
 
@@ -21,6 +22,7 @@ def counter(name: object, value: Any) -> None:
     if is_compiling() or (recorder := session.recorder or session.start()) is None:
         return
     sample = (text(name), perf_counter_ns(), recorder.steps.counter_step)
+    recorder.lane().counter_count += 1
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(value, torch.Tensor):
@@ -37,7 +39,8 @@ def step() -> None:
     """End the current step. Only loops without a watched optimizer need this."""
     if not is_compiling() and (recorder := session.recorder or session.start(since_import=True)):
         recorder.steps.end_by_user()
-        session.look_for_process_group()
+        if recorder.budget.detailed or recorder.budget.is_starting:
+            session.look_for_process_group()
 
 
 def set_step(step: int) -> None:
@@ -52,6 +55,20 @@ def set_step(step: int) -> None:
         recorder.steps.renumber(number)
     else:
         warn_once("set_step", f"set_step needs a whole number from 0 up, not {text(step)}")
+
+
+def set_layout(layout: Any) -> None:
+    """State this rank's place in the layout: a `DeviceMesh`, or as in `{"pp": 1, "dp": 0}`.
+
+    Ranks are compared only with those that have the same `pp`.
+    """
+    if is_compiling() or (recorder := session.recorder or session.start()) is None:
+        return
+    try:
+        recorder.layout = coordinates(layout)
+    except Exception as error:
+        wanted = "a DeviceMesh with named dimensions, or a mapping from names to whole numbers"
+        warn_once("set_layout", f"set_layout needs {wanted} ({describe(error)})")
 
 
 def watch(model: Any = None, optimizer: Any = None) -> Watch:

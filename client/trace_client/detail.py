@@ -3,6 +3,8 @@
 from collections import deque
 from statistics import median_low
 
+from trace_client.slowdown import Slowdown
+
 ALWAYS_DETAILED_STEPS = 10
 _BUDGET = 0.007  # Short of 1 %, since the costs below are estimates.
 # Module spans get what phases and delivery leave of the budget, but never less than this.
@@ -16,6 +18,8 @@ _MAX_DETAILED_MODEL_CALLS = 256
 _MEMORY_INTERVAL_NS = 200_000_000
 _STEPS_BETWEEN_CHOICES = 16
 _MAX_STRIDE = 2**16
+# A leak must show in a short run too, so the first steps all end with a reading.
+_STEPS_WITH_MEMORY = 256
 
 
 class DetailBudget:
@@ -37,6 +41,11 @@ class DetailBudget:
         self._detail_costs: deque[int] = deque(maxlen=5)
         self._phase_costs: deque[int] = deque(maxlen=5)
         self._durations: deque[int] = deque(maxlen=5)
+        self._slowdown = Slowdown()
+
+    @property
+    def reads_memory_at_end(self) -> bool:
+        return self.reads_memory or self._steps_done < _STEPS_WITH_MEMORY
 
     @property
     def is_starting(self) -> bool:
@@ -48,16 +57,22 @@ class DetailBudget:
     def record_everything(self) -> None:
         self._automatic, self.level, self.detailed, self.stride = False, "full", True, 1
 
-    def next_step(self, step: int, last_duration_ns: int) -> bool:
-        """Choose the detail of `step`, and return whether the probes need to change."""
+    def next_step(self, step: int, last_duration_ns: int, waited_ns: int = 0) -> bool:
+        """Choose the detail of `step`, and return whether the probes need to change.
+
+        `waited_ns` is the part of the last step that went on other ranks, or without a processor.
+        """
         self._steps_done += 1
         self._since_memory_ns += last_duration_ns
         was_detailed, self._model_calls = self.detailed, 0
         if self._automatic:
             if was_detailed or not step % _STEPS_BETWEEN_CHOICES:
                 self._choose_stride(last_duration_ns)
+            has_slowed = self._has_slowed(last_duration_ns - waited_ns, was_detailed)
             # Strides are powers of two, so ranks with different ones still share detailed steps.
-            self.detailed = not step % self.stride or self._steps_done < ALWAYS_DETAILED_STEPS
+            self.detailed = (
+                not step % self.stride or has_slowed or self._steps_done < ALWAYS_DETAILED_STEPS
+            )
         self.reads_memory = (
             self.detailed
             or self._since_memory_ns > _MEMORY_INTERVAL_NS
@@ -74,6 +89,14 @@ class DetailBudget:
             self.detailed = False
             return True
         return False
+
+    def _has_slowed(self, work_ns: int, was_detailed: bool) -> bool:
+        if was_detailed and self._detail_costs:
+            work_ns -= self._detail_costs[-1]
+        if self._steps_done <= ALWAYS_DETAILED_STEPS:
+            self._slowdown.learn(work_ns)
+            return False
+        return self._slowdown.needs_detail(self._steps_done, work_ns)
 
     def _choose_stride(self, last_duration_ns: int) -> None:
         steps, phase_cost, detail_cost = self._at_last_choice

@@ -69,6 +69,11 @@ class Identity:
         return is_loader_worker() or (self._parent is not None and self._own_placement() is None)
 
     @property
+    def is_distributed(self) -> bool:
+        placement = self._own_placement()
+        return placement is not None and (placement.world_size or 1) > 1 and not self.is_helper
+
+    @property
     def announces_run(self) -> bool:
         if self._parent is not None and self._parent.run_id == self._run_id:
             return False

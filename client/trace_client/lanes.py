@@ -6,10 +6,12 @@ on the training thread and lets the packer cut columns by slicing.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from trace_client.phase_clock import OTHER, PhaseClock
 from trace_client.values import with_error
 
 if TYPE_CHECKING:
@@ -45,21 +47,31 @@ class Mirror(Hashable, Protocol):
 class Site:
     """What all calls of one span have in common."""
 
-    __slots__ = ("category", "mirror", "module", "name")
+    __slots__ = ("category", "mirror", "module", "name", "on_device", "phase")
 
     def __init__(
-        self, name: str, category: str, module: str | None = None, mirror: Mirror | None = None
+        self,
+        name: str,
+        category: str,
+        module: str | None = None,
+        mirror: Mirror | None = None,
+        phase: int = OTHER,
     ) -> None:
         self.name = name
         self.category = category
         self.module = module
         self.mirror = mirror
+        self.phase = phase
+        self.on_device: Site | None = None
 
 
 class Lane:
     """Spans that nest strictly: those of one thread or one asyncio task."""
 
-    __slots__ = ("_buffer", "_capacity", "_recorder", "name", "number", "stack")
+    __slots__ = (
+        *("_buffer", "_capacity", "_recorder", "clock", "counter_count"),
+        *("name", "number", "stack", "thread"),
+    )
 
     def __init__(self, recorder: Recorder, number: int, name: str) -> None:
         self._recorder = recorder
@@ -67,6 +79,9 @@ class Lane:
         self._capacity = recorder.span_capacity
         self.number = number
         self.name = name
+        self.thread: threading.Thread | None = None
+        self.clock = PhaseClock()
+        self.counter_count = 0
         # The bottom frame stands for the lane itself, so that every span has a parent.
         self.stack: list[Frame] = [[None, 0, 0, 0, None, NO_READING, 0]]
 
@@ -138,6 +153,9 @@ class Lane:
         if self.stack[-1] is frame:
             self.stack.pop()
             self.stack[-1][CHILDREN_NS] += frame[CHILDREN_NS]
+
+    def has_open(self, name: str) -> bool:
+        return any(frame[SITE].name == name for frame in self.stack[1:])
 
     def busy_ns(self, now: int) -> int:
         """Return how much of the lane's life so far was covered by spans."""

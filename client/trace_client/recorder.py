@@ -9,13 +9,19 @@ import weakref
 from asyncio import Task, _get_running_loop, current_task
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trace_client.detail import DetailBudget
+from trace_client.in_flight import InFlight
 from trace_client.lanes import RECORD_WIDTH, SITE, Frame, Lane, Site
 from trace_client.losses import Losses
+from trace_client.phase_clock import PhaseClock
 from trace_client.steps import Steps
 from trace_client.values import text
+
+if TYPE_CHECKING:
+    from trace_client.failures import Noted
+    from trace_client.probes.device_time import DeviceTimeline
 
 # Name, time, step, value.
 COUNTER_WIDTH = 4
@@ -62,9 +68,33 @@ class Recorder:
         self.thread = _Thread()
         self._task_lanes: weakref.WeakKeyDictionary[Task[Any], Lane] = weakref.WeakKeyDictionary()
         self._idle_task_lanes: list[Lane] = []
-        self._side_lanes: dict[Lane, int] = {}
+        self._side_lanes: defaultdict[str, dict[Lane, int]] = defaultdict(dict)
         self._lanes_named: defaultdict[str, int] = defaultdict(int)
-        self.steps = Steps(self, Lane(self, next(self._lane_numbers), "steps"))
+        self.steps = Steps(self, self.new_lane("steps"))
+        self.recent_step_ns: deque[int] = deque(maxlen=16)
+        self.in_flight = InFlight(self, self.new_lane("collectives in flight"))
+        # A collection stops all threads, and can begin while a span is half opened.
+        self.gc_lane = self.new_lane("garbage collection")
+        self.device: DeviceTimeline | None = None
+        self.disabled: frozenset[str] = frozenset()
+        # What the next batch says of the process, beside its events.
+        self.layout: dict[str, int] | None = None
+        self.error: Noted | None = None
+        self.stall: dict[str, Any] | None = None
+        self.holders: list[dict[str, Any]] = []
+        self.has_ended = False
+
+    def new_lane(self, name: str) -> Lane:
+        """Return a lane whose open spans are not reported."""
+        return Lane(self, next(self._lane_numbers), name)
+
+    def lanes(self) -> list[Lane]:
+        """Return the lanes of the threads and tasks."""
+        return list(self._lanes.copy().values())
+
+    def training_clock(self) -> PhaseClock:
+        lanes = (lane for lane in self.lanes() if lane.thread is threading.main_thread())
+        return (self.steps.training_lane or next(lanes, self.steps.lane)).clock
 
     def lane(self) -> Lane:
         """Return the lane of the running asyncio task, or else of this thread."""
@@ -100,18 +130,19 @@ class Recorder:
 
     def find_open(self, matches: Callable[[Site], bool]) -> tuple[Lane, Frame] | None:
         """Find the innermost matching open span: on the caller's lane, or else on any."""
-        for lane in (self.lane(), *self._lanes.copy().values()):
+        for lane in (self.lane(), *self.lanes()):
             for frame in lane.stack[:0:-1]:
                 if matches(frame[SITE]):
                     return lane, frame
         return None
 
-    def side_lane(self, start: int, end: int) -> Lane:
+    def side_lane(self, start: int, end: int, kind: str = "overlapping") -> Lane:
         """Return a lane that is free from `start` on, and book it until `end`."""
-        recent = itertools.islice(reversed(self._side_lanes.items()), _SIDE_LANES_SEARCHED)
+        lanes = self._side_lanes[kind]
+        recent = itertools.islice(reversed(lanes.items()), _SIDE_LANES_SEARCHED)
         free = [lane for lane, busy_until in recent if busy_until <= start]
-        lane = free[-1] if free else Lane(self, next(self._lane_numbers), self._name("overlapping"))
-        self._side_lanes[lane] = end
+        lane = free[-1] if free else self.new_lane(self._name(kind))
+        lanes[lane] = end
         return lane
 
     def take_spans(self, limit: int) -> list[Any]:
@@ -123,13 +154,13 @@ class Recorder:
     def open_spans(self) -> list[tuple[Lane, int, Frame]]:
         """Return each open span with its lane and depth."""
         lanes = [self.steps.lane] if self.steps.in_progress else []
-        lanes += self._lanes.copy().values()
-        return [
+        lanes += self.lanes()
+        return self.in_flight.open_spans() + [
             (lane, depth, frame) for lane in lanes for depth, frame in enumerate(lane.stack[1:])
         ]
 
     def _add_lane(self, name: str) -> Lane:
-        lane = Lane(self, next(self._lane_numbers), name)
+        lane = self.new_lane(name)
         self._lanes[lane.number] = lane
         return lane
 
@@ -139,6 +170,7 @@ class Recorder:
 
     def _start_thread_lane(self) -> Lane:
         lane = self.thread.lane = self._add_lane(text(threading.current_thread().name))
+        lane.thread = threading.current_thread()
         self.thread.token = _ThreadToken()
         weakref.finalize(self.thread.token, _retire, self._lanes, lane.number).atexit = False
         return lane

@@ -12,8 +12,9 @@ from dataclasses import replace
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-from trace_client import identity, shutdown
+from trace_client import failures, identity, shutdown
 from trace_client.compiling import hide_from_compiler
+from trace_client.hangs import startup, watchdog
 from trace_client.identity import Identity, Lineage
 from trace_client.messages import describe, warn_once
 from trace_client.recorder import Recorder
@@ -111,16 +112,13 @@ def run(
     )
     with lock:
         courier = _open(settings, next(_run_ordinals), perf_counter_ns())
-    state = "failed"
     try:
         yield Run(courier)
-        state = "finished"
-    except SystemExit as stop:
-        state = "failed" if stop.code else "finished"
+    except BaseException as error:
+        has_failed = not isinstance(error, SystemExit) or error.code
+        _close(courier, "failed" if has_failed else "finished", error)
         raise
-    finally:
-        if courier is not None:
-            _close(courier, state)
+    _close(courier, "finished", None)
 
 
 def flush(timeout: float | None = 10.0) -> bool:
@@ -138,6 +136,20 @@ def look_for_process_group() -> None:
     """Called from the training thread, because a short-lived group can escape polling."""
     if _couriers:
         _couriers[-1].look_for_group()
+        _probe_if_distributed()
+
+
+def is_distributed() -> bool:
+    return bool(_couriers) and _couriers[-1].identity.is_distributed
+
+
+def _probe_if_distributed() -> None:
+    """A rank's collectives are recorded also if it watches no model."""
+    if is_distributed() and hide_from_compiler():
+        with contextlib.suppress(Exception):  # `watch` says what is wrong with this torch.
+            from trace_client.probes import process_wide
+
+            process_wide.refresh()
 
 
 def _settings() -> Settings:
@@ -151,6 +163,7 @@ def _settings() -> Settings:
 
 
 def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
+    is_only_timed_out = startup.disarm()
     if settings.url is None:
         return None
     try:
@@ -168,13 +181,19 @@ def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
     _couriers.append(courier)
     hide_from_compiler()
     _switch()
+    if not is_only_timed_out:  # Probes are installed on the program's own threads.
+        _probe_if_distributed()
     return courier
 
 
-def _close(courier: Courier, state: str) -> None:
+def _close(courier: Courier | None, state: str, error: BaseException | None) -> None:
     with lock:
-        if courier not in _couriers:  # Closed at exit already, or opened before a fork.
+        if (
+            courier is None or courier not in _couriers
+        ):  # Closed at exit already, or opened before a fork.
             return
+        if state == "failed":
+            failures.note_fatal(courier.recorder, error)
         _closing.append(courier)
         _couriers.remove(courier)
         look_at_environment_again()
@@ -185,11 +204,12 @@ def _close(courier: Courier, state: str) -> None:
         _closing.remove(courier)
 
 
-def _close_all(state: str) -> None:
+def _close_all(state: str, error: BaseException | None) -> None:
     global _exiting
     _exiting = True
+    watchdog.dismiss_sentinel()
     for courier in _couriers[::-1]:
-        _close(courier, state)
+        _close(courier, state, error)
 
 
 def _flush_before_termination() -> None:
@@ -201,6 +221,7 @@ def _switch() -> None:
     global recorder
     recorder = _couriers[-1].recorder if _couriers else _undelivered
     identity.hand_down(_couriers[-1].identity.lineage if _couriers else _parent)
+    watchdog.follow(_couriers[-1].watched if _couriers else None)
     for listener in listeners:
         listener()
 
@@ -219,3 +240,4 @@ def _forget_parent() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_parent)
+startup.arm(lambda: start(since_import=True))

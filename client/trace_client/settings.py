@@ -1,5 +1,6 @@
 """The client's settings, from `TRACE_*` variables and the arguments of `run`."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -12,6 +13,8 @@ from trace_client.messages import warn_once
 from trace_client.values import text
 
 _DETAIL_LEVELS = ("auto", "full", "steps")
+_OPTIONAL_PARTS = ("collectives", "device_time", "hangs")
+_MAX_HANG_SECONDS = 10**6
 _RUN_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}")
 _DEFAULT_SPOOL_MB = 1024.0
 
@@ -28,6 +31,8 @@ class Settings:
     ca_file: str | None
     spool_dir: Path
     spool_bytes: int
+    hang_ns: int | None
+    disabled: frozenset[str]
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -43,6 +48,8 @@ class Settings:
             ca_file=_variable("TRACE_CA_FILE"),
             spool_dir=_spool_dir(),
             spool_bytes=_spool_bytes(),
+            hang_ns=_hang_ns(),
+            disabled=_disabled(),
         )
 
 
@@ -92,6 +99,24 @@ def _detail() -> str:
         return level
     warn_once("detail", f"TRACE_DETAIL={level!r} is not auto, full or steps; using auto")
     return "auto"
+
+
+def _hang_ns() -> int | None:
+    if (seconds := _variable("TRACE_HANG_SECONDS")) is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if (number := float(seconds.removesuffix("s"))) > 0:
+            return int(min(number, _MAX_HANG_SECONDS) * 1e9)
+    warn_once("hang", f"TRACE_HANG_SECONDS={seconds!r} is not a number above 0; ignoring it")
+    return None
+
+
+def _disabled() -> frozenset[str]:
+    named = frozenset((_variable("TRACE_DISABLE") or "").lower().replace(",", " ").split())
+    if unknown := named.difference(_OPTIONAL_PARTS):
+        known = ", ".join(_OPTIONAL_PARTS)
+        warn_once("disable", f"TRACE_DISABLE has {min(unknown)!r}, which is not one of {known}")
+    return named
 
 
 def _spool_dir() -> Path:

@@ -14,8 +14,10 @@ from trace_client import sigterm
 _installed_in: int | None = None
 
 
-def install(on_exit: Callable[[str], None], on_sigterm: Callable[[], None]) -> None:
-    """Arrange for `on_exit` to be called with "finished" or "failed"."""
+def install(
+    on_exit: Callable[[str, BaseException | None], None], on_sigterm: Callable[[], None]
+) -> None:
+    """Arrange for `on_exit` to be called with "finished" or "failed", and any exception."""
     global _installed_in
     pid = os.getpid()
     if _installed_in == pid:
@@ -28,7 +30,8 @@ def install(on_exit: Callable[[str], None], on_sigterm: Callable[[], None]) -> N
         if os.getpid() == pid:
             sigterm.finish_pending()
             has_failed = child_main is not None and child_main.f_locals.get("exitcode")
-            on_exit("failed" if has_failed or _is_dying_of_exception() else "finished")
+            error = _fatal_exception()
+            on_exit("failed" if has_failed or error is not None else "finished", error)
 
     atexit.register(at_exit)
     if multiprocessing.parent_process() is not None:  # Forked children skip `atexit`.
@@ -46,10 +49,10 @@ def _multiprocessing_main_frame() -> FrameType | None:
     return None
 
 
-def _is_dying_of_exception() -> bool:
+def _fatal_exception() -> BaseException | None:
     # Reading what the interpreter noted leaves `sys.excepthook` to the program.
     in_flight = sys.exc_info()[1]
     if isinstance(in_flight, SystemExit):
-        return bool(in_flight.code)
+        return in_flight if in_flight.code else None
     interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-    return in_flight is not None or (hasattr(sys, "last_value") and not interactive)
+    return in_flight if in_flight is not None or interactive else getattr(sys, "last_value", None)

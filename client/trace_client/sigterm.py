@@ -24,7 +24,7 @@ _forking = threading.local()
 
 def install(before_dying: Callable[[], None]) -> None:
     global _pipe, _watcher
-    if sys.platform == "win32" or _is_handled():
+    if sys.platform == "win32" or is_handled(signal.SIGTERM):
         return
     _pipe = reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -59,12 +59,12 @@ def _is_readable(reader: int, timeout_ms: int | None) -> bool:
     return any(events & select.POLLIN for _, events in poll.poll(timeout_ms))
 
 
-def _is_handled() -> bool:
-    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+def is_handled(number: int) -> bool:
+    if signal.getsignal(number) != signal.SIG_DFL:
         return True
     with contextlib.suppress(OSError):  # Python does not know of handlers that C code installed.
         if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
-            return bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+            return bool(int(caught[1], 16) >> (number - 1) & 1)
     return False
 
 

@@ -10,17 +10,19 @@ from time import perf_counter_ns
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from trace_client import session
+from trace_client import failures, session
 from trace_client.compiling import is_compiling
 from trace_client.decorating import decorate
-from trace_client.lanes import CHILDREN_NS, MAX_DEPTH, NO_READING, Reading, Site
+from trace_client.lanes import CHILDREN_NS, MAX_DEPTH, NO_READING, SITE, START, Reading, Site
 from trace_client.messages import warn_once
+from trace_client.phase_clock import DATA, OTHER
 from trace_client.recorder import Recorder
 from trace_client.values import encode_args, text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CATEGORY = "user"
+_COUNTED = ("data", "checkpoint")
 _MAX_CACHED_NAMES = 4096
 _by_name: dict[str, Span] = {}
 
@@ -70,17 +72,43 @@ class Span:
                     NO_READING, NO_READING, 0,
                 )  # fmt: skip
                 return
-        self._finish(recorder, NO_READING, error)
+        self._finish(recorder, NO_READING, value)
 
     def __call__(self, function: Function) -> Function:
         return decorate(function, self)
 
-    def _finish(
-        self, recorder: Recorder, reading: Reading, error: type[BaseException] | None
+    def _finish(self, recorder: Recorder, reading: Reading, error: BaseException | None) -> None:
+        failure = None
+        # These two are ways to stop early, not failures.
+        if error is not None and not isinstance(error, GeneratorExit | SystemExit):
+            failures.note(recorder, error)
+            failure = type(error)
+        _close_innermost(recorder, lambda site: site is self._site, reading, failure)
+
+
+class _CountedSpan(Span):
+    """The user's own `data` and `checkpoint` spans count in the step as the probes' do."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        if (recorder := session.recorder or session.start()) is None:
+            return
+        lane, now = recorder.lane(), perf_counter_ns()
+        if self._site.name == "data":
+            recorder.steps.note_work(now)
+            if lane.clock.phase == OTHER:
+                lane.clock.switch(DATA, now)
+        lane.open(self._site, now, self._args)
+
+    def __exit__(
+        self,
+        error: type[BaseException] | None,
+        value: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
-        if error is not None and issubclass(error, GeneratorExit | SystemExit):
-            error = None  # Ways to stop early, not failures.
-        _close_innermost(recorder, lambda site: site is self._site, reading, error)
+        if session.recorder is not None:
+            self._finish(session.recorder, NO_READING, value)
 
 
 def span(name: object, args: Mapping[str, Any] | None = None) -> Span:
@@ -95,8 +123,9 @@ def span(name: object, args: Mapping[str, Any] | None = None) -> Span:
     if plain is None:
         if len(_by_name) >= _MAX_CACHED_NAMES:
             _by_name.clear()
-        plain = _by_name[name] = Span(Site(text(name), _CATEGORY))
-    return plain if args is None else Span(plain._site, encode_args(args))
+        kind = _CountedSpan if name in _COUNTED else Span
+        plain = _by_name[name] = kind(Site(text(name), _CATEGORY))
+    return plain if args is None else type(plain)(plain._site, encode_args(args))
 
 
 def begin(name: object, args: Mapping[str, Any] | None = None) -> None:
@@ -129,5 +158,11 @@ def _close_innermost(
         return False
     lane, frame = found
     close = lane.close if lane is recorder.lane() else lane.close_aside
-    close(frame, perf_counter_ns(), reading, error)
+    now, site = perf_counter_ns(), frame[SITE]
+    close(frame, now, reading, error)
+    if site.category == _CATEGORY and site.name in _COUNTED and not lane.has_open(site.name):
+        if site.name == "checkpoint":
+            recorder.steps.add_if_training(lane, "checkpoint_ns", frame[START], now)
+        elif lane.clock.phase == DATA:
+            lane.clock.switch(OTHER, now)
     return True

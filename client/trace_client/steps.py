@@ -1,22 +1,26 @@
-"""Decides where one step ends and the next begins, and records a span for each."""
+"""Decides where one step ends and the next begins, and records a span for each, with its phases."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
+from trace_client.detail import UNSEEN_COST_FACTOR
 from trace_client.lanes import ARGS, CHILDREN_NS, START, STEP, Lane, Site
+from trace_client.phase_clock import COMMUNICATION
+from trace_client.scheduling import Starvation
 
 if TYPE_CHECKING:
     from trace_client.recorder import Recorder
 
 _STEP = Site("step", "step")
-_DETAILED = '{"detailed":true}'
-_PARTLY_DETAILED = '{"detailed":"partly"}'
 
 # Called on the training thread whenever module spans should be switched on or off.
 detail_listeners: list[Callable[[], None]] = []
+# Called on the training thread just before a step ends.
+end_listeners: list[Callable[[Recorder, int], None]] = []
 
 
 class Steps:
@@ -27,11 +31,15 @@ class Steps:
         self.lane = lane
         self._frame = lane.open(_STEP, recorder.started)
         self.in_progress = False
-        self.has_module_spans = False
+        self.has_module_spans = self.has_gradients = False
+        self.finished_count = 0
+        # Where the last step ended, or else where the first began.
+        self.training_lane: Lane | None = None
+        self.starvation: Starvation | None = None
+        self._amounts: dict[str, int] = {}
         self._counted_by_user = False
         self._just_ended = False
-        self._first_lane: Lane | None = None
-        self._busy_at_start = 0
+        self._busy_at_start = self._detail_cost_ns = 0
         self._awaited: set[Hashable] = set()
         self._updated: set[Hashable] = set()
         self._last_update = 0
@@ -41,18 +49,36 @@ class Steps:
         """The step of a counter: a loss logged after `optimizer.step()` is the last step's."""
         return self._recorder.step - self._just_ended
 
+    @property
+    def started(self) -> int:
+        start: int = self._frame[START]
+        return start
+
+    def add(self, field: str, amount: int) -> None:
+        """Add to one of the numbers in the current step's args."""
+        self._amounts[field] = self._amounts.get(field, 0) + amount
+
+    def add_if_training(self, lane: Lane, field: str, start: int, end: int) -> None:
+        """Count time that held training up, as what another thread does beside it has not."""
+        if self.training_lane in (lane, None):
+            self.add(field, end - max(start, self.started))
+
     def note_work(self, now: int) -> None:
         """Note that a batch is being fetched or a model called."""
         if self.in_progress:
             return
         self.in_progress, self._just_ended = True, False
-        if self._first_lane is None:  # Setting up is no part of the first step.
-            self._first_lane = self._recorder.lane()
-            self._frame[START], self._busy_at_start = now, self._first_lane.busy_ns(now)
+        if self.training_lane is None:  # Setting up is no part of the first step.
+            lane = self.training_lane = self._recorder.lane()
+            self._frame[START], self._busy_at_start = now, lane.busy_ns(now)
+            lane.clock.take(now)
+            self._amounts.clear()
 
     def note_model_call(self, now: int) -> None:
         if not self.in_progress:
             self.note_work(now)
+        if not self.finished_count:  # Another thread may have fetched the first batch.
+            self.training_lane = self._recorder.lane()
         budget = self._recorder.budget
         if budget.detailed and budget.note_model_call():
             self._announce_detail()
@@ -96,29 +122,58 @@ class Steps:
     def _end(self, now: int) -> None:
         recorder = self._recorder
         lane = recorder.lane()
+        for listener in end_listeners:
+            listener(recorder, now)
         with recorder.lock:
             frame = self._frame
             if now < frame[START]:  # Another thread has just ended a step.
                 now = frame[START]
             duration, busy = now - frame[START], lane.busy_ns(now)
             # A step's self time is what no span of the thread that ends it accounts for.
-            if lane is self._first_lane or self._first_lane is None:
+            if lane is self.training_lane or self.training_lane is None:
                 covered = busy - self._busy_at_start
                 frame[CHILDREN_NS] = covered if 0 <= covered <= duration else duration
-            if self.has_module_spans:
-                frame[ARGS] = _DETAILED if recorder.budget.detailed else _PARTLY_DETAILED
-            self.in_progress = self.has_module_spans = False
+            starved = self._take_starvation()
+            notes, waited = self._take_notes(), lane.clock.totals[COMMUNICATION] + starved
+            frame[ARGS] = f"{{{lane.clock.take(now)}{notes}}}"
+            self.in_progress = self.has_module_spans = self.has_gradients = False
             self.lane.close(frame, now)
+            if recorder.device is not None:
+                recorder.device.end_step(notes)
             recorder.step += 1
-            self._frame, self._first_lane, self._busy_at_start = (
-                self.lane.open(_STEP, now),
-                lane,
-                busy,
-            )
+            self.finished_count += 1
+            self._frame = self.lane.open(_STEP, now)
+            self.training_lane, self._busy_at_start = lane, busy
             self._updated.clear()
-            detail_changed = recorder.budget.next_step(recorder.step, duration)
+            recorder.error = None  # Whatever was raised, training has gone on.
+            recorder.recent_step_ns.append(duration)
+            detail_changed = recorder.budget.next_step(recorder.step, duration, waited)
         if detail_changed:
             self._announce_detail()
+
+    def _take_starvation(self) -> int:
+        starvation = self.starvation
+        if starvation is None or starvation.thread != threading.get_ident():
+            self.starvation = Starvation()
+        elif starved := starvation.take():
+            self._amounts["starved_ns"] = starved
+            return starved
+        return 0
+
+    def _take_notes(self) -> str:
+        """Return the step's args other than its phases, each after a comma."""
+        amounts, self._amounts = self._amounts, {}
+        budget = self._recorder.budget
+        if self.has_module_spans:
+            amounts["tracing_ns"] = UNSEEN_COST_FACTOR * (
+                budget.detail_cost_ns - self._detail_cost_ns
+            )
+        self._detail_cost_ns, notes = budget.detail_cost_ns, ""
+        for field, amount in amounts.copy().items():  # A garbage collection may still add to it.
+            notes += f',"{field}":{amount}'
+        if self.has_module_spans:
+            notes += ',"detailed":true' if budget.detailed else ',"partly_detailed":true'
+        return notes
 
     def _announce_detail(self) -> None:
         for listener in detail_listeners:

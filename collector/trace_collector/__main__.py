@@ -61,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     _option(serve, "port", "TRACE_PORT", "0 picks a free one", type=_port)
     _option(serve, "token", "TRACE_COLLECTOR_TOKEN", "needed to read or change data", type=_token)
     _option(serve, "perfetto_url", "TRACE_PERFETTO_URL", "Perfetto's UI", type=_web_address)
+    _option(serve, "webhook_url", "TRACE_WEBHOOK_URL", "gets serious findings", type=_exact_address)
+    _option(serve, "public_url", "TRACE_PUBLIC_URL", "for the webhook's links", type=_web_address)
     _option(
         serve,
         "allowed_hosts",
@@ -95,11 +97,21 @@ def _token(text: str) -> str:
     return text.strip()
 
 
+def _exact_address(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.port != 0
+            and text.isprintable()
+        ):
+            return text
+    raise argparse.ArgumentTypeError("it is not an http or https address")
+
+
 def _web_address(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.netloc:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an http or https address")
-    return text.partition("#")[0].rstrip("/")
+    return _exact_address(text).partition("#")[0].rstrip("/")
 
 
 if __name__ == "__main__":

@@ -10,4 +10,6 @@ class Settings:
     port: int = 8470
     token: str | None = field(default=None, repr=False)
     perfetto_url: str = "https://ui.perfetto.dev"
+    webhook_url: str | None = field(default=None, repr=False)
+    public_url: str | None = None
     allowed_hosts: tuple[str, ...] = ()

@@ -22,6 +22,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text),
         *_required(sa.JSON, "tags"),
         *_required(sa.Integer, "stream_count"),
+        *_required(sa.BigInteger, "heard_ns"),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("runs_by_age", "runs", ["created_ns"])
@@ -31,10 +32,11 @@ def upgrade() -> None:
         *_required(sa.Integer, "number", "rank", "restart_count"),
         *_required(sa.Text, "source", "role", "state"),
         *_required(sa.Boolean, "helper"),
+        sa.Column("host", sa.Text),
         sa.Column("first_ns", sa.BigInteger),
         sa.Column("last_ns", sa.BigInteger),
         *_required(sa.BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
-        *_required(sa.JSON, "received", "open_spans", "details"),
+        *_required(sa.JSON, "received", "open_spans", "details", "clock", "stall"),
         sa.PrimaryKeyConstraint("run_id", "id"),
     )
     op.create_table(
@@ -67,6 +69,20 @@ def upgrade() -> None:
         "idempotency_keys",
         *_required(sa.Text, "run_id", "key_digest", "body_digest"),
         sa.PrimaryKeyConstraint("run_id", "key_digest"),
+    )
+    op.create_table(
+        "notifications",
+        *_required(sa.Text, "run_id", "key"),
+        *_required(sa.JSON, "body"),
+        *_required(sa.Integer, "tries"),
+        sa.Column("due_ns", sa.BigInteger),
+        sa.PrimaryKeyConstraint("run_id", "key"),
+    )
+    op.create_table(
+        "presence",
+        *_required(sa.Integer, "id"),
+        *_required(sa.BigInteger, "since_ns", "alive_ns", "silent_before_ns"),
+        sa.PrimaryKeyConstraint("id"),
     )
     if op.get_bind().dialect.name == "postgresql":
         # These bytes are compressed already, so Postgres should not try again.

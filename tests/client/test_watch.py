@@ -226,9 +226,8 @@ def test_the_wait_for_data_is_a_span_of_the_step_that_uses_it(traced):
         (0, True),
         (1, True),
     ]
-    assert [span["args"] for span in traced.spans("step")] == [
-        {"step": n, "detailed": True} for n in (0, 1)
-    ]
+    steps = [span["args"] for span in traced.spans("step")]
+    assert [(args["step"], args["data_ns"] >= 10**7) for args in steps] == [(0, True), (1, True)]
     assert traced.counter("seen") == [(0, 1), (1, 1)]
 
 
@@ -386,4 +385,4 @@ def test_a_step_that_never_ends_does_not_stay_detailed(traced):
         model(batch())
     tc.step()
     assert (traced.calls()["forward"], traced.calls()["Sequential.forward"]) == (1000, 256)
-    assert traced.spans("step")[0]["args"]["detailed"] == "partly"
+    assert traced.spans("step")[0]["args"]["partly_detailed"]

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.batches import MS, SECOND, Process, post_all, seal, training
-from trace_collector.model.runs import SILENCE_NS, Stream, run_status
+from trace_collector.model.runs import SILENCE_NS, Stream
+from trace_collector.model.status import derive, run_status
 
 
 def test_a_run_shows_its_ranks_command_and_tags(collector, run):
@@ -71,8 +72,10 @@ def test_a_helper_is_no_rank_and_no_attempt(collector, run):
 
 def test_a_rank_that_falls_silent_is_lost():
     streams = [Stream("a", 0, "client", heard_ns=0), Stream("b", 1, "client", state="finished")]
-    assert run_status(streams, SILENCE_NS - 1) == "running"
-    assert run_status(streams, SILENCE_NS) == "lost"
+    derive(streams, 10 * SILENCE_NS, silent_before_ns=0)
+    assert run_status(streams) == "running"
+    derive(streams, 10 * SILENCE_NS, silent_before_ns=1)
+    assert run_status(streams) == "lost"
 
 
 def test_a_rank_that_is_learned_late_applies_to_earlier_spans(collector, run):

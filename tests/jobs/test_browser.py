@@ -21,7 +21,9 @@ def test_the_demos_link_shows_both_ranks_modules_and_memory(programs, tmp_path):
     with perfetto_ui() as ui:
         try:
             done = programs.run(demo, TRACE_COLLECTOR_URL=None, TRACE_PERFETTO_URL=ui)
-            (link,) = re.findall(r"http\S+/open", done.stdout)
+            link, window = re.findall(r"http\S+/open\S*", done.stdout)
+            assert "1. straggler: rank 1, forward, blocks.2.linear1, costs" in done.stdout
+            assert window.startswith(f"{link}?start=")
             assert announced_runs(done.stderr) == [link.split("/")[-2]]
             with browser_page(link, ui) as page:
                 page.goto(link)

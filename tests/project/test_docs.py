@@ -39,7 +39,18 @@ def test_http_examples(programs, code):
 
 
 def test_the_public_names():
-    names = ["begin", "counter", "end", "flush", "run", "set_step", "span", "step", "watch"]
+    names = [
+        "begin",
+        "counter",
+        "end",
+        "flush",
+        "run",
+        "set_layout",
+        "set_step",
+        "span",
+        "step",
+        "watch",
+    ]
     assert trace_client.__all__ == names
     assert trace_client.compat.__all__ == ["SKIPED_MODULES", "get_trace_api"]
     assert all(f"`{name}(" in PAGES["client.md"].read_text() for name in names)

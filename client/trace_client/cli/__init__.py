@@ -1,13 +1,24 @@
 """`tracectl`. Each command is a module with `configure(parser)` and `execute(options)`."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
-from trace_client.cli import doctor, run, sync
+from trace_client.cli import display, doctor, export, report, run, runs, sync
+from trace_client.cli import open as open_
 from trace_client.cli.common import CommandError
 
-_COMMANDS = {"run": run, "sync": sync, "doctor": doctor}
+_COMMANDS = {
+    "run": run,
+    "runs": runs,
+    "report": report,
+    "open": open_,
+    "export": export,
+    "sync": sync,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,10 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute)
         module.configure(command)
     options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(options.execute(options))
+        status = int(options.execute(options))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As under `| head`. The interpreter must not try to flush again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (CommandError, OSError) as error:
-        print(f"tracectl: {error}", file=sys.stderr)
+        print(f"tracectl: {display.safe(error)}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         return 130

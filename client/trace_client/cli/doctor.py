@@ -81,7 +81,11 @@ def _check_clock(connection: Connection) -> _Check:
     side = "ahead of" if ahead > 0 else "behind"
     detail = f"{abs(ahead) * 1e3:,.1f} ± {error * 1e3:,.1f} ms {side} the collector's"
     if abs(ahead) - error > _CLOCK_TOLERANCE_SECONDS:
-        return _Check("clock", "warning", f"{detail}; this host's ranks will be shifted by that")
+        return _Check(
+            "clock",
+            "warning",
+            f"{detail}; live batches correct for it, but a job that only spools is shifted",
+        )
     return _Check("clock", "ok", detail)
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from trace_client.cli.common import CommandError, add_json_option, settings_for
+from trace_client.cli.display import Progress
 from trace_client.delivery import spool
 from trace_client.delivery.connection import Connection, DeliveryError
 from trace_client.settings import valid_run_id
@@ -40,10 +41,10 @@ def execute(options: argparse.Namespace) -> int:
         raise CommandError(f"{options.directory} is not a folder")
     directory = (options.directory or settings.spool_dir).resolve()
     files = sorted(directory.rglob(f"[!.]*{spool.SUFFIX}"))
-    with contextlib.closing(Connection(settings)) as connection:
-        for number, path in enumerate(files, 1):
-            if sys.stderr.isatty():
-                print(f"file {number} of {len(files)}", end="\r", file=sys.stderr)
+    progress = Progress(len(files))
+    with contextlib.closing(Connection(settings)) as connection, contextlib.closing(progress):
+        for done, path in enumerate(files):
+            progress.show(done, f"file {done + 1:,} of {len(files):,}")
             _upload_file(connection, path, tally)
             if path.parent != directory:
                 with contextlib.suppress(OSError):

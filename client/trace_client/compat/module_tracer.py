@@ -44,7 +44,7 @@ class _TimedBlock(Span):
         traceback: TracebackType | None,
     ) -> None:
         if recorder := session.recorder:
-            self._finish(recorder, self._reading(), error)
+            self._finish(recorder, self._reading(), value)
             if self._flush:
                 session.send_soon()
 

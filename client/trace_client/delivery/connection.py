@@ -10,6 +10,7 @@ import json
 import ssl
 import time
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +60,25 @@ class Connection:
     def link(self, run_id: str) -> str:
         return f"{self.url}/runs/{run_id}/open"
 
-    def send_batch(self, run_id: str, seq: int, body: bytes) -> None:
+    def send_batch(self, run_id: str, seq: int, body: bytes) -> Reply:
         reply = self.request("POST", f"/runs/{run_id}/batches", body)
         if reply.status != 200 or reply.fields.get("seq") != seq:
             raise self.explain(reply)
+        return reply
 
     def request(self, method: str, path: str, body: bytes = b"") -> Reply:
+        with self.open(method, path, body) as response:
+            return Reply(response.status_code, response.headers, read_fields(response))
+
+    @contextlib.contextmanager
+    def open(
+        self,
+        method: str,
+        path: str,
+        body: bytes = b"",
+        headers: dict[str, str] | None = None,
+        read_seconds: float = _TIMEOUTS["read"],
+    ) -> Iterator[httpx.Response]:
         transport = self.prepare()
         try:
             # The transport is called directly, because `httpx.Client` logs every request.
@@ -72,20 +86,25 @@ class Connection:
                 httpx.Request(
                     method,
                     self.url + path,
-                    headers=self._headers,
+                    headers=self._headers | (headers or {}),
                     content=body,
-                    extensions={"timeout": _TIMEOUTS},
+                    extensions={"timeout": _TIMEOUTS | {"read": read_seconds}},
                 )
             )
-            with contextlib.closing(response):
-                return Reply(response.status_code, response.headers, _read_fields(response))
         except Exception as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                advice = "for a private authority, set TRACE_CA_FILE"
-                message = f"the certificate of {self.url} is not trusted ({error}); {advice}"
-                raise DeliveryError("certificate", message) from error
-            message = f"cannot reach {self._route} ({describe(error)})"
-            raise DeliveryError("outage", message) from error
+            raise self._unreachable(error) from error
+        try:
+            with contextlib.closing(response):
+                yield response
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: Exception) -> DeliveryError:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            advice = "for a private authority, set TRACE_CA_FILE"
+            message = f"the certificate of {self.url} is not trusted ({error}); {advice}"
+            return DeliveryError("certificate", message)
+        return DeliveryError("outage", f"cannot reach {self._route} ({describe(error)})")
 
     def explain(self, reply: Reply) -> DeliveryError:
         """Say why `reply` is not the answer that was wanted."""
@@ -169,7 +188,7 @@ def _proxy_for(url: httpx.URL) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _read_fields(response: httpx.Response) -> dict[str, Any]:
+def read_fields(response: httpx.Response) -> dict[str, Any]:
     body, deadline = bytearray(), time.monotonic() + _TIMEOUTS["read"]
     for chunk in response.iter_raw():
         body += chunk

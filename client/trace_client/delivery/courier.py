@@ -13,14 +13,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trace_client.compiling import hide_from_compiler
+from trace_client.delivery.clock import Clock
 from trace_client.delivery.connection import Connection
 from trace_client.delivery.description import Description
 from trace_client.delivery.outbox import Outbox
 from trace_client.delivery.packer import BATCH_EVENTS, Packer
 from trace_client.delivery.sender import Sender
 from trace_client.delivery.spool import SUFFIX, Spool
+from trace_client.hangs import stalls
+from trace_client.hangs.progress import Progress
+from trace_client.hangs.watchdog import Watched
 from trace_client.identity import Identity
 from trace_client.messages import describe, say, warn_once
 from trace_client.recorder import Recorder
@@ -35,6 +40,7 @@ _EXIT_SEND_SECONDS = 3.0
 _SIGTERM_SEND_SECONDS = 1.0
 _HELPER_SEND_SECONDS = 0.5
 _SPOOL_SECONDS = 1.5
+_DEVICE_SECONDS = 5.0
 
 
 @dataclass
@@ -47,12 +53,20 @@ class Courier:
     def __init__(self, recorder: Recorder, settings: Settings, identity: Identity) -> None:
         self.recorder = recorder
         self.identity = identity
-        description = Description(settings, identity)
+        recorder.disabled = settings.disabled
+        self._settings = settings
+        self._description = description = Description(settings, identity)
+        self._clock = clock = Clock(recorder.epoch_offset_ns)
+        self._progress = Progress(recorder, settings.hang_ns)
+        # A helper waits for work most of the time, and its rank notices if it hangs.
+        self.watched = None
+        if not (identity.is_helper or "hangs" in settings.disabled):
+            self.watched = Watched(recorder, self._progress, self._briefing, self.send_soon)
         spool = Spool(settings.spool_dir, description.stream_id, settings.spool_bytes)
         self._connection = Connection(settings)
         self._outbox = Outbox(spool, recorder.losses)
-        self._sender = Sender(self._connection, self._outbox, identity, recorder.losses)
-        self._packer = Packer(recorder, description, self._background_ns)
+        self._sender = Sender(self._connection, self._outbox, identity, recorder.losses, clock)
+        self._packer = Packer(recorder, description, clock, self._background_ns)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._state = "running"
         self._last_cut = time.monotonic() - _BATCH_SECONDS / 2
@@ -77,25 +91,58 @@ class Courier:
 
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline(timeout)
-        complete = self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=True)
+        complete = self._deliver(deadline, patient=True)
         missing = self.recorder.losses.count or self.recorder.pending_counters
         return complete and not missing and not self._outbox.spool.lost_files
 
     def report_termination(self) -> None:
-        self._state = "terminated"
+        self._end("terminated")
         self._deliver_or_spool(_SIGTERM_SEND_SECONDS)
 
     def close(self, state: str) -> None:
-        self._state = state
+        self._end(state)
         # Training waits for a loader's workers to exit, in every epoch.
         is_helper = self.identity.is_helper
         self._deliver_or_spool(_HELPER_SEND_SECONDS if is_helper else _EXIT_SEND_SECONDS)
         self._stopped = True
         self._sender.stop()
 
+    def _end(self, state: str) -> None:
+        recorder = self.recorder
+        recorder.has_ended = True
+        if state == "finished":
+            for collective in list(recorder.in_flight.pending):
+                if not collective.on_device:
+                    recorder.in_flight.finish(collective, time.perf_counter_ns(), overlapped=True)
+        elif self.watched is not None:
+            with contextlib.suppress(Exception):  # The last events matter more.
+                recorder.stall = stalls.describe(recorder, self._progress)
+        self._state = state
+
+    def _briefing(self) -> dict[str, Any] | None:
+        if (run_id := self.identity.run_id) is None:
+            return None
+        settings, recorder = self._settings, self.recorder
+        return {
+            "settings": {"url": settings.url, "token": settings.token, "ca_file": settings.ca_file},
+            "run_id": run_id,
+            "stream": self._description.briefly(),
+            "header": {"epoch_offset_ns": recorder.epoch_offset_ns, "started_ns": recorder.started},
+            "limit_ns": self._progress.limit_ns,
+            "thread": self._progress.thread().ident,
+        }
+
+    def _deliver(self, deadline: float, *, patient: bool) -> bool:
+        if not (self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=patient)):
+            return False
+        # A batch can carry only what earlier ones measured, and there may have been none.
+        is_clock_news = self._clock.estimate is not None and not self._packer.has_sent_clock
+        if is_clock_news and not self.identity.is_helper and self._cut_now(deadline):
+            return self._wait_for_delivery(deadline, patient=patient)
+        return True
+
     def _deliver_or_spool(self, send_seconds: float) -> None:
-        deadline = _deadline(send_seconds)
-        if self._cut_now(deadline) and self._wait_for_delivery(deadline, patient=False):
+        if self._deliver(_deadline(send_seconds), patient=False):
             self._ask(self._announce, _deadline(_TICK_SECONDS))
             self._ask(self._mention_leftovers, _deadline(_TICK_SECONDS))
             return
@@ -112,7 +159,10 @@ class Courier:
 
     def _cut_now(self, deadline: float) -> bool:
         self.identity.stop_waiting()
-        self.recorder.read_pending_counters((time.monotonic() + deadline) / 2)
+        halfway = (time.monotonic() + deadline) / 2
+        self.recorder.read_pending_counters(halfway)
+        if (device := self.recorder.device) is not None:
+            _wait(device.poll, min(halfway, _deadline(_DEVICE_SECONDS)))
         done = self._ask(self._cut, deadline)
         self._sender.nudge(retry_now=True)
         return done
@@ -162,15 +212,19 @@ class Courier:
             self._cut()
             self._spill_unacknowledged()
         idle_for = time.monotonic() - self._last_cut
-        busy = self._packer.waiting_events or self.recorder.open_spans()
+        stall = self.recorder.stall
+        is_hanging = stall is not None and (
+            stall["activity"] != "idle" or self.identity.is_distributed
+        )
+        busy = self._packer.waiting_events or self.recorder.open_spans() or is_hanging
         due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
         if self._hurry or idle_for > due_after - _TICK_SECONDS / 2:
             self._cut()
 
     def _cut(self) -> None:
         self._hurry, self._last_cut = False, time.monotonic()
-        if not (self._packer.next_seq or self._packer.waiting_events or self.recorder.open_spans()):
-            return  # A process that has recorded nothing is no part of any run.
+        if not self._is_part_of_run():
+            return
         if not self._knows_torch:
             self._knows_torch = hide_from_compiler()
         is_last = self._state != "running"
@@ -181,6 +235,15 @@ class Courier:
             for batch in self._packer.cut(self._state):
                 self._outbox.put(batch, self.identity.run_id, must_keep=True)
         self._announce()
+
+    def _is_part_of_run(self) -> bool:
+        """A process that has recorded nothing is not, unless other ranks may be waiting for it."""
+        recorder = self.recorder
+        if self._packer.next_seq or self._packer.waiting_events or recorder.open_spans():
+            return True
+        is_overdue = time.perf_counter_ns() - recorder.started > self._progress.limit_ns
+        has_failed = self._state in ("failed", "terminated")
+        return self.identity.is_distributed and (is_overdue or has_failed)
 
     def _spill_unacknowledged(self) -> None:
         if (run_id := self.identity.run_id) is not None:

@@ -39,6 +39,10 @@ class Description:
             "run_tags": {text(key): text(value) for key, value in tags},
         }
 
+    def briefly(self) -> dict[str, Any]:
+        fixed = {name: self._fixed[name] for name in ("id", "role", "restart_count", "host", "pid")}
+        return fixed | vars(self._identity.placement or Placement(rank=0))
+
     def current(self) -> dict[str, Any]:
         placement = asdict(self._identity.placement or Placement(rank=0))
         changing = {"helper": self._identity.is_helper, "versions": _versions()}

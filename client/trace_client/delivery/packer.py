@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trace_client.delivery import wire
+from trace_client.delivery.clock import Clock
 from trace_client.delivery.description import Description
 from trace_client.detail import UNSEEN_COST_FACTOR
 from trace_client.lanes import RECORD_WIDTH, Site
@@ -32,10 +33,16 @@ class Batch:
 
 class Packer:
     def __init__(
-        self, recorder: Recorder, description: Description, background_ns: Callable[[], int]
+        self,
+        recorder: Recorder,
+        description: Description,
+        clock: Clock,
+        background_ns: Callable[[], int],
     ) -> None:
         self._recorder = recorder
         self._description = description
+        self._clock = clock
+        self.has_sent_clock = False
         self._background_ns = background_ns
         self._spans_packed = 0
         self._share_measured = (time.perf_counter_ns(), 0)
@@ -67,7 +74,11 @@ class Packer:
         now = time.perf_counter_ns()
         header = self._header(state, now)
         body, inflated_bytes = wire.encode(
-            self._description.current(), header, spans, counters, open_spans
+            self._description.current() | {"layout": recorder.layout},
+            header,
+            spans,
+            counters,
+            open_spans,
         )
         span_count = len(spans) // RECORD_WIDTH
         if inflated_bytes > _MAX_INFLATED_BYTES and span_count > 1000:
@@ -87,12 +98,18 @@ class Packer:
         if now - then > _SHARE_INTERVAL_NS:
             budget.background_share = (background_ns - background_then) / (now - then)
             self._share_measured = (now, background_ns)
+        clock, error = self._clock.estimate, recorder.error
+        self.has_sent_clock = clock is not None
         return {
             "seq": self.next_seq,
             "state": state,
             "epoch_offset_ns": recorder.epoch_offset_ns,
             "started_ns": recorder.started,
             "cut_ns": now,
+            "clock": clock,
+            "stall": None if state == "finished" else recorder.stall,
+            "error": error and error.report,
+            "holders": recorder.holders,
             "gaps": recorder.losses.gaps(),
             "overhead": {
                 "training_thread_ns": probes_ns + self._spans_packed * _span_cost_ns(),

@@ -6,6 +6,7 @@ import random
 import threading
 import time
 
+from trace_client.delivery.clock import Clock
 from trace_client.delivery.connection import Connection, DeliveryError
 from trace_client.delivery.outbox import Outbox, Parcel
 from trace_client.identity import Identity
@@ -20,12 +21,18 @@ _QUIET_OUTAGE_SECONDS = 2.0
 
 class Sender:
     def __init__(
-        self, connection: Connection, outbox: Outbox, identity: Identity, losses: Losses
+        self,
+        connection: Connection,
+        outbox: Outbox,
+        identity: Identity,
+        losses: Losses,
+        clock: Clock,
     ) -> None:
         self._connection = connection
         self._outbox = outbox
         self._identity = identity
         self._losses = losses
+        self._clock = clock
         self._random = random.Random()  # The global generator belongs to the training program.
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
@@ -67,7 +74,9 @@ class Sender:
         if parcel is None:
             return None
         try:
-            self._connection.send_batch(parcel.run_id, parcel.record.seq, parcel.record.body)
+            sent, record = time.perf_counter_ns(), parcel.record
+            reply = self._connection.send_batch(parcel.run_id, record.seq, record.body)
+            self._clock.add_round_trip(sent, time.perf_counter_ns(), reply.fields)
         except DeliveryError as error:
             if error.kind != "refused":
                 self._back_off(error)

@@ -9,6 +9,7 @@ gradients are untouched.
 
 from __future__ import annotations
 
+import sys
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -19,8 +20,8 @@ from typing import Any
 
 import torch
 
-from trace_client import session
-from trace_client.lanes import Frame, Lane
+from trace_client import failures, session
+from trace_client.lanes import SITE, Frame, Lane
 from trace_client.messages import describe, warn_once
 from trace_client.probes import forward_passes, memory, phases, torch_internals
 from trace_client.probes.forward_passes import NO_CALL, Call
@@ -35,12 +36,13 @@ _failed = False
 class _Position:
     """Where one of the engine's threads is. There is a thread for each device."""
 
-    __slots__ = ("call", "frames", "lane")
+    __slots__ = ("call", "frames", "lane", "marks")
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.call = NO_CALL
         self.frames: list[Frame] = []
+        self.marks: list[Any] = []  # The same spans, on the device.
 
 
 class _BackwardPass:
@@ -48,6 +50,7 @@ class _BackwardPass:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._device = recorder.device
         self._positions: dict[int, _Position] = {}
         self._handles: list[Any] = []
         self._is_over = False
@@ -69,11 +72,19 @@ class _BackwardPass:
                 handles.append(node.register_prehook(partial(move_to, owner)))
                 previous = owner
 
-    def finish(self, error: type[BaseException] | None = None) -> None:
+    def finish(self, error: BaseException | None = None) -> None:
         self._is_over, now = True, perf_counter_ns()
+        failure = None if error is None else type(error)
         for position in self._positions.values():
+            if error is not None and position.frames:
+                failures.note(self._recorder, error, position.frames[-1][SITE])
             while position.frames:
-                position.lane.close(position.frames.pop(), now, memory.read(now), error)
+                position.lane.close(position.frames.pop(), now, memory.read(now), failure)
+                self._end_on_device(position)
+
+    def _end_on_device(self, position: _Position) -> None:
+        if self._device and (mark := position.marks.pop()):
+            self._device.end(mark)
 
     def unhook(self) -> None:
         for handle in self._handles:
@@ -91,16 +102,20 @@ class _BackwardPass:
             memory.read(now),
         )
         position.call = target
-        entered = []
+        entered, device = [], self._device
         while target is not call:  # Both climb to the call that they have in common.
             if target[2] > call[2]:
                 entered.append(target[0])
                 target = target[1]
             else:
                 lane.close(frames.pop(), now, reading)
+                if device:
+                    self._end_on_device(position)
                 call = call[1]
-        while entered:
-            frames.append(lane.open(entered.pop(), now, None, reading))
+        for site in reversed(entered):
+            frames.append(lane.open(site, now, None, reading))
+            if device:
+                position.marks.append(device.begin(site))
         self.cost_ns += perf_counter_ns() - now
 
     def _first_position(self) -> _Position:
@@ -141,10 +156,11 @@ def _wrap(run_backward: Function) -> Function:
     def traced_backward(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not _enabled or (recorder := session.recorder) is None:
             return run_backward(*args, **kwargs)
-        entered, run = perf_counter_ns(), run_backward
+        entered, run = perf_counter_ns(), partial(_run_and_end_waits, run_backward)
+        recorder.steps.has_gradients = True
         is_detailed = recorder.budget.detailed or recorder.steps.has_module_spans
         if is_detailed and not _failed and not torch_internals.autograd_is_compiled():
-            run = partial(_run_with_module_spans, recorder, run_backward)
+            run = partial(_run_with_module_spans, recorder, run)
         if is_in_backward():  # Reentrant checkpointing: the phase is open already.
             return run(*args, **kwargs)
         return phases.call_in_span(recorder, phases.BACKWARD, entered, run, args, kwargs)
@@ -152,9 +168,19 @@ def _wrap(run_backward: Function) -> Function:
     return traced_backward
 
 
+def _run_and_end_waits(run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run(*args, **kwargs)
+    except BaseException as error:
+        # Where DDP's wait fails, autograd drops the callback that would have ended its span.
+        if waits := sys.modules.get("trace_client.probes.waits"):
+            waits.end_backward(error)
+        raise
+
+
 def _run_with_module_spans(recorder: Recorder, run: Function, /, *args: Any, **kwargs: Any) -> Any:
     global _failed
-    entered, backward, failure = perf_counter_ns(), _BackwardPass(recorder), None
+    entered, backward = perf_counter_ns(), _BackwardPass(recorder)
     try:
         outputs, _, _, _, inputs, *_ = args
         # Where gradients are wanted for some inputs only, the engine may skip any node.
@@ -166,11 +192,11 @@ def _run_with_module_spans(recorder: Recorder, run: Function, /, *args: Any, **k
     try:
         return run(*args, **kwargs)
     except BaseException as error:
-        failure = type(error)
+        backward.finish(error)
         raise
     finally:
         ended = perf_counter_ns()
-        backward.finish(failure)
+        backward.finish()
         backward.unhook()
         recorder.budget.detail_cost_ns += cost + backward.cost_ns + perf_counter_ns() - ended
 

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter_ns
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +19,14 @@ import torch
 from trace_client import session
 from trace_client.lanes import Site
 from trace_client.messages import warn_once
-from trace_client.probes import compiled_in_place, memory, phases, torch_internals
+from trace_client.probes import (
+    compiled_in_place,
+    device_time,
+    memory,
+    phases,
+    process_wide,
+    torch_internals,
+)
 from trace_client.probes.forward_passes import NO_CALL, ForwardPass
 from trace_client.probes.patching import Function, Patch
 from trace_client.probes.torch_internals import (
@@ -41,7 +49,7 @@ class _ModelCall:
 
     def __init__(self, recorder: Recorder, module: torch.nn.Module, is_recomputation: bool) -> None:
         recorder.steps.has_module_spans = True
-        self.lane, self.budget = recorder.lane(), recorder.budget
+        self.lane, self.budget, self.device = recorder.lane(), recorder.budget, recorder.device
         self.args = _RECOMPUTED if is_recomputation else None
         self.innermost = NO_CALL
         self.forward_pass = ForwardPass(threading.current_thread())
@@ -86,6 +94,21 @@ def intercept(every_module: bool, *, detailed: bool) -> None:
         _detail_patch.is_applied and bool(_sites) and torch_internals.has_compiled_anything()
     )
     _detail_patch.set(every_module or is_needed)
+
+
+def watched() -> list[tuple[str, torch.nn.Module]]:
+    """Return each watched module with its path."""
+    found = [(_sites.get(key), get()) for key, get in _references.copy().items()]
+    return [
+        (sites[0].module or "", module) for sites, module in found if sites and module is not None
+    ]
+
+
+def path_in(frames: list[FrameType]) -> str | None:
+    """Return the path of the innermost watched module that `frames` call, in any kind of step."""
+    calls = (frame for frame in reversed(frames) if frame.f_code.co_name == MODULE_CALL)
+    found = (_sites.get(id(frame.f_locals.get("self"))) for frame in calls)
+    return next((sites[0].module for sites in found if sites), None)
 
 
 def _remember(module: torch.nn.Module, sites: Sites) -> None:
@@ -137,12 +160,18 @@ def _call_model(call: Function, module: Any, args: tuple[Any, ...], kwargs: dict
         if not is_recomputation:
             recorder.steps.note_model_call(entered)
         if _detailed or entered > memory.chosen_until:
-            memory.choose(_device_of(module))
+            memory.choose(device := _device_of(module))
+            device_time.follow(recorder, device)
+            process_wide.refresh()
         if _detailed:
             _thread.model_call = _ModelCall(recorder, module, is_recomputation)
         if is_recomputation:
             return call(*args, **kwargs)
         output = phases.call_in_span(recorder, phases.FORWARD, entered, call, args, kwargs)
+        if not torch.is_grad_enabled():
+            recorder.steps.add_if_training(
+                recorder.lane(), "evaluation_ns", entered, perf_counter_ns()
+            )
     finally:
         _thread.model_call = None
     if on_model_return is not None and (sites := _sites.get(id(module))) and not sites[0].module:
@@ -176,6 +205,7 @@ def _wrap_detail(call: Function) -> Function:
         forward.first_numbers.append(next_sequence_number())
         forward.owners.append(own)
         lane, reading, failure = model_call.lane, memory.read(entered), None
+        mark = model_call.device and model_call.device.begin(forward_site, model_call.args)
         start = perf_counter_ns()
         frame = lane.open(forward_site, start, model_call.args, reading)
         try:
@@ -187,6 +217,8 @@ def _wrap_detail(call: Function) -> Function:
         finally:
             end = perf_counter_ns()
             lane.close(frame, end, memory.read(end), failure)
+            if mark:
+                model_call.device.end(mark)
             model_call.innermost = outer
             forward.first_numbers.append(next_sequence_number())
             forward.owners.append(outer)

@@ -1,4 +1,7 @@
-"""Every private part of torch that the client relies on. Callers handle a missing one."""
+"""The private parts of torch that the client relies on, apart from those for collectives.
+
+Callers handle a missing one.
+"""
 
 import sys
 import types
@@ -18,7 +21,8 @@ is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_compiling)
 # The number that this thread's next autograd node will get.
 next_sequence_number: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
-_graph_task_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+# The same number for all of one `backward` call, and -1 outside.
+backward_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 # Autograd gives this number to the nodes that accumulate a parameter's gradient.
 ACCUMULATOR = 2**64 - 1
 
@@ -28,7 +32,7 @@ def can_attribute_backward() -> bool:
 
 
 def is_in_backward() -> bool:
-    return _graph_task_id() != -1
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -65,6 +69,14 @@ def out_of_tree_backend() -> str:
     return str(getattr(torch._C, "_get_privateuse1_backend_name", str)())
 
 
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+def local_part(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def skip_when_compiling(code: types.CodeType) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
@@ -74,3 +86,26 @@ def skip_when_compiling(code: types.CodeType) -> None:
         )
     else:
         frames.skip_code(code)
+
+
+def _loaded(*targets: tuple[str, str]) -> list[tuple[Any, str]]:
+    found = [(sys.modules.get(module), name) for module, name in targets]
+    return [(module, name) for module, name in found if name in getattr(module, "__dict__", ())]
+
+
+def checkpoint_savers() -> list[tuple[Any, str]]:
+    """These lie below the public functions, which programs import by name."""
+    return _loaded(
+        ("torch.serialization", "_save"),
+        ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"),
+        ("safetensors.torch", "serialize_file"),
+    )
+
+
+def compile_callbacks() -> list[tuple[Any, str]]:
+    """Callbacks that are merely registered would be cleared by `torch._dynamo.reset()`."""
+    return [
+        (getattr(module, name), method)
+        for module, name in _loaded(("torch._dynamo.callback", "CompilationCallbackHandler"))
+        for method in ("run_start_callbacks", "run_end_callbacks")
+    ]

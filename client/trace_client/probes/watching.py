@@ -11,6 +11,7 @@ from trace_client import session, steps
 from trace_client.compiling import hide_from_compiler
 from trace_client.lanes import Mirror, Site
 from trace_client.messages import describe, warn_once
+from trace_client.phase_clock import OPTIMIZER
 from trace_client.probes.patching import reference
 from trace_client.values import text
 
@@ -74,6 +75,12 @@ def watch(models: list[Any], optimizers: list[Any], style: Style | None = None) 
     return same or new
 
 
+def watched() -> tuple[list[Any], list[Any]]:
+    """Return the models and the optimizers."""
+    models = [model for watch in _watches for model in _alive(watch._models)]
+    return models, [optimizer for watch in _watches for optimizer in _alive(watch._optimizers)]
+
+
 def keep_looking() -> None:
     """Keep installed the probes that notice models and loaders that are not watched yet."""
     global _is_looking
@@ -89,20 +96,22 @@ def refresh(*, modules_too: bool = True) -> None:
         if not (watches or _probes_are_loaded or _is_looking):
             return
         try:
-            from trace_client.probes import backward, data, modules, optimizers
+            from trace_client.probes import backward, data, modules, optimizers, process_wide
         except Exception as error:
             warn_once("probes", f"nothing can be watched ({describe(error)})")
             return
         if modules_too or not _probes_are_loaded:
             hide_from_compiler()
         _probes_are_loaded = True
+        guard = process_wide.guard
+        process_wide.refresh(is_watching=bool(watches))
         roots = [model for watch in watches for model in _alive(watch._models)]
         if modules_too:  # This walks every model, and a loop may make an optimizer in each step.
-            _guard("module", lambda: modules.track(_module_sites(watches), roots))
-        _guard("backward", lambda: backward.enable(bool(roots)))
-        _guard("optimizer", lambda: optimizers.track(_optimizer_sites(watches)))
-        _guard("module", _follow_budget)
-        _guard("data loading", lambda: data.enable(bool(watches) or _is_looking))
+            guard("module", lambda: modules.track(_module_sites(watches), roots))
+        guard("backward", lambda: backward.enable(bool(roots)))
+        guard("optimizer", lambda: optimizers.track(_optimizer_sites(watches)))
+        guard("module", _follow_budget)
+        guard("data loading", lambda: data.enable(bool(watches) or _is_looking))
 
 
 def _follow_budget() -> None:
@@ -120,13 +129,6 @@ def _follow_budget() -> None:
     may_find_more = recorder.budget.is_starting or not optimizers.are_any_watched()
     detailed = recorder.budget.detailed
     modules.intercept(detailed or (_is_looking and may_find_more), detailed=detailed)
-
-
-def _guard(probe: str, install: Callable[[], None]) -> None:
-    try:
-        install()
-    except Exception as error:
-        warn_once(probe, f"{probe} spans are off ({describe(error)})")
 
 
 def _in_order_of_precedence(watches: list[Watch]) -> list[Watch]:
@@ -169,7 +171,9 @@ def _optimizer_sites(watches: list[Watch]) -> list[tuple[Any, dict[str, Site]]]:
         category, mirror = watch._style.category or "optimizer", watch._style.mirror
         for optimizer in _alive(watch._optimizers):
             sites = {
-                method: Site(text(f"{type(optimizer).__name__}.{method}"), category, None, mirror)
+                method: Site(
+                    text(f"{type(optimizer).__name__}.{method}"), category, None, mirror, OPTIMIZER
+                )
                 for method in ("step", "reduce_gradients")
                 if callable(getattr(optimizer, method, None))
             }

@@ -15,11 +15,12 @@ from trace_collector.model import extremes, rollups
 from trace_collector.model.rollups import MEMORY, MEMORY_BUCKET_BITS
 from trace_collector.model.runs import Stream
 from trace_collector.model.selection import Extent, Filters
-from trace_collector.model.tables import values
+from trace_collector.model.tables import COLLECTIVE_CATEGORY, DEVICE_CATEGORY, values
 from trace_collector.store.reading import RunView
 
 _COLUMNS = ["allocated", "reserved"]
 _ONE_BUCKET = 63
+_BESIDE_THE_HOST = (DEVICE_CATEGORY, COLLECTIVE_CATEGORY)
 _SPANS_READ_IN_FULL = 10_000
 
 
@@ -161,7 +162,10 @@ def _stacks(view: RunView, readings: Sequence[dict[str, Any]]) -> list[list[Open
         for index in np.flatnonzero(bounds[:, 0] < bounds[:, 1]).tolist():
             rows = order[slice(*bounds[index])]
             rows = rows[(start[rows] <= instants[index]) & (instants[index] < end[rows])]
-            open_spans[index] += spans.take(rows).to_pylist()
+            found = spans.take(rows).to_pylist()
+            open_spans[index] += [
+                span for span in found if span["category"] not in _BESIDE_THE_HOST
+            ]
     return [_stack(open_spans[i], peak["lane"], view.origin_ns) for i, peak in enumerate(readings)]
 
 

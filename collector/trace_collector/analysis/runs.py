@@ -7,7 +7,8 @@ from datetime import datetime, timedelta, timezone
 from pydantic import BaseModel, Field
 
 from trace_collector.analysis.results import OfRank, Paged, of_rank
-from trace_collector.model.runs import Run, Status, Stream, run_status
+from trace_collector.model.runs import Run, Status, Stream
+from trace_collector.model.status import run_status
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
@@ -22,6 +23,14 @@ class Overhead(BaseModel):
     detail_stride: int = Field(description="Module spans are recorded for one step in this many")
 
 
+class ClockCorrection(BaseModel):
+    """What is added to the process's own times in every read."""
+
+    offset_ns: int
+    drift_ppm: float
+    error_ns: int = Field(description="Corrected times are within this of the collector's clock")
+
+
 class Rank(OfRank):
     host: str | None
     pid: int | None
@@ -34,6 +43,8 @@ class Rank(OfRank):
     open_span_count: int
     dropped_count: int
     overhead: Overhead | None
+    layout: dict[str, int] | None = Field(description="Its coordinates in the parallel layout")
+    clock: ClockCorrection | None = Field(description="Null if it never had a reply")
 
 
 class RunListed(BaseModel):
@@ -61,13 +72,13 @@ class RunDetail(RunListed):
     helpers: list[Rank]
 
 
-def listed(run: Run, streams: Sequence[Stream], now_ns: int) -> RunListed:
+def listed(run: Run, streams: Sequence[Stream]) -> RunListed:
     origin = run.origin_ns
     return RunListed(
         id=run.id,
         name=run.name,
         tags=run.tags,
-        status=run_status(streams, now_ns),
+        status=run_status(streams),
         origin=None if origin is None else _EPOCH + timedelta(microseconds=origin // 1000),
         rank_count=len({(stream.role, stream.rank) for stream in streams if not stream.helper}),
         attempt_count=len({stream.attempt for stream in streams}),
@@ -77,13 +88,13 @@ def listed(run: Run, streams: Sequence[Stream], now_ns: int) -> RunListed:
     )
 
 
-def detail(run: Run, streams: Sequence[Stream], now_ns: int) -> RunDetail:
+def detail(run: Run, streams: Sequence[Stream]) -> RunDetail:
     described = [stream for stream in streams if "command" in stream.details]
     first_of_latest = min(described, key=lambda s: (s.helper, -s.attempt), default=None)
     said = first_of_latest.details if first_of_latest else {}
-    ranks = [_rank(stream, run.origin_ns or 0, now_ns) for stream in streams]
+    ranks = [_rank(stream, run.origin_ns or 0) for stream in streams]
     return RunDetail(
-        **dict(listed(run, streams, now_ns)),
+        **dict(listed(run, streams)),
         command=said.get("command", []),
         versions=said.get("versions", {}),
         warnings=_warnings(streams),
@@ -92,24 +103,26 @@ def detail(run: Run, streams: Sequence[Stream], now_ns: int) -> RunDetail:
     )
 
 
-def _rank(stream: Stream, origin_ns: int, now_ns: int) -> Rank:
-    first, last, overhead = stream.first_ns, stream.last_ns, None
+def _rank(stream: Stream, origin_ns: int) -> Rank:
+    first, last, clock, overhead = stream.first_ns, stream.last_ns, stream.clock, None
     if measured := stream.details.get("overhead"):
         cost = measured["training_thread_ns"] + measured["background_ns"]
         overhead = Overhead(fraction=cost / max((last or 0) - (first or 0), 1), **measured)
     return Rank(
         **of_rank(stream),
-        host=stream.details.get("host"),
+        host=stream.host,
         pid=stream.details.get("pid"),
         local_rank=stream.details.get("local_rank"),
         world_size=stream.details.get("world_size"),
-        status=stream.status(now_ns),
+        status=stream.status,
         start_ns=None if first is None else first - origin_ns,
         last_heard_ns=None if last is None else last - origin_ns,
         span_count=stream.span_count,
         open_span_count=len(stream.open_spans),
         dropped_count=stream.dropped_count,
         overhead=overhead,
+        layout=stream.details.get("layout"),
+        clock=ClockCorrection(drift_ppm=clock["drift"] * 1e6, **clock) if clock else None,
     )
 
 

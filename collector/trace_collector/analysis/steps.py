@@ -1,19 +1,39 @@
 """Each rank's finished steps."""
 
+from typing import Any, Literal
+
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
 from trace_collector.model.rollups import BY_STEP
-from trace_collector.model.tables import values
+from trace_collector.model.tables import PHASES, group_starts, values
 from trace_collector.store.reading import RunView
+
+TimedOn = Literal["host", "device"]
+
+
+class Phases(BaseModel):
+    """Nanoseconds that add up to the step."""
+
+    data: int
+    forward: int
+    backward: int
+    optimizer: int
+    communication: int = Field(description="Only the time in which training was blocked on it")
+    other: int
 
 
 class Step(OfRank):
     step: int
     start_ns: int
     dur_ns: int
+    phases: Phases
+    gc_ns: int = Field(description="Python's garbage collection. It lies within the phases")
+    compile_ns: int
+    checkpoint_ns: int
+    timed_on: TimedOn
     detailed: bool = Field(description="Whether all of the step has module spans")
 
 
@@ -28,30 +48,43 @@ class Coverage(BaseModel):
     detailed_step_count: int = Field(description="Module spans exist for these steps only")
 
 
+def step_table(view: RunView) -> pa.Table:
+    """Return the steps rollup, with the device's times in place of the host's where it has them."""
+    table = view.whole_rollup(BY_STEP)
+    if len(table):
+        stream, step, on_device = (values(table, name) for name in ("stream", "step", "on_device"))
+        order = np.lexsort((values(table, "start_ns"), ~on_device, step, stream))
+        firsts = group_starts(stream[order], step[order])
+        has_device = np.repeat(on_device[order][firsts], np.diff(firsts, append=len(order)))
+        table = table.take(order[on_device[order] == has_device])
+    left = values(table, "dur_ns") - sum(values(table, f"{phase}_ns") for phase in PHASES[:-1])
+    return table.append_column("other_ns", [left])
+
+
 def steps(view: RunView, page: Page) -> Steps:
-    parts = list(view.rollups(BY_STEP))
-    if not parts:
-        return Steps(steps=[], total=0)
-    table, streams = pa.concat_tables(parts), {stream.number: stream for stream in view.streams}
-    places = np.zeros(max(streams) + 1, np.int64)
+    table, streams = step_table(view), {stream.number: stream for stream in view.streams}
+    places = np.zeros(max(streams, default=0) + 1, np.int64)
     places[list(streams)] = np.arange(len(streams))
     keys = (values(table, "start_ns"), places[values(table, "stream")], values(table, "step"))
     found = [
-        Step(
-            **of_rank(streams[row["stream"]]),
-            step=row["step"],
-            start_ns=row["start_ns"] - view.origin_ns,
-            dur_ns=row["dur_ns"],
-            detailed=row["detailed"],
-        )
+        Step(**of_rank(streams[row["stream"]]), **_fields(row, view.origin_ns))
         for row in page.of_table(table.take(np.lexsort(keys)))
     ]
     return Steps(steps=found, total=len(table))
 
 
+def _fields(row: dict[str, Any], origin_ns: int) -> dict[str, Any]:
+    return row | {
+        "start_ns": row["start_ns"] - origin_ns,
+        "phases": Phases(**{phase: row[f"{phase}_ns"] for phase in PHASES}),
+        "timed_on": "device" if row["on_device"] else "host",
+    }
+
+
 def coverage(view: RunView) -> Coverage:
     total = detailed = 0
     for part in view.rollups(BY_STEP):
-        total += len(part)
-        detailed += int(values(part, "detailed").sum())
+        on_host = ~values(part, "on_device")
+        total += int(on_host.sum())
+        detailed += int((values(part, "detailed") & on_host).sum())
     return Coverage(step_count=total, detailed_step_count=detailed)

@@ -9,12 +9,21 @@ from pydantic import BaseModel, Field
 from trace_collector.analysis.results import Page, Paged
 from trace_collector.analysis.steps import Coverage, coverage
 from trace_collector.model.rollups import BY_NAME, NAME_KEYS, NAME_TOTALS, combine_totals
-from trace_collector.model.tables import SPANS
+from trace_collector.model.tables import DEVICE_CATEGORY, SPANS
 from trace_collector.store.reading import RunView
 
 Grouping = Literal["name", "module"]
 SummarySort = Literal[
-    "total_ns", "self_ns", "calls", "mean_ns", "min_ns", "max_ns", "name", "module"
+    "total_ns",
+    "self_ns",
+    "calls",
+    "mean_ns",
+    "min_ns",
+    "max_ns",
+    "name",
+    "module",
+    "device_total_ns",
+    "device_self_ns",
 ]
 MemorySort = Literal["kept_bytes", "max_kept_bytes", "peak_bytes", "calls", "name", "module"]
 
@@ -30,6 +39,8 @@ class SummaryRow(BaseModel):
     mean_ns: int
     min_ns: int
     max_ns: int
+    device_total_ns: int | None = Field(description="The same spans' time on the device, if any")
+    device_self_ns: int | None
 
 
 class Summary(Paged, Coverage):
@@ -53,13 +64,19 @@ class ModuleMemory(Paged, Coverage):
 def summary(
     view: RunView, group_by: Grouping, category: str | None, sort: SummarySort, page: Page
 ) -> Summary:
-    totals = _totals(view)
-    if category is not None:
-        totals = totals.filter(pc.field("category") == category)
+    everything, keys = _totals(view), ["name"]
     if group_by == "module":
-        totals = combine_totals(totals.filter(pc.field("module").is_valid()), ["module", "name"])
-    else:
-        totals = combine_totals(totals, ["name"])
+        everything, keys = everything.filter(pc.field("module").is_valid()), ["module", "name"]
+    is_device = pc.field("category") == DEVICE_CATEGORY
+    wanted = ~is_device if category is None else pc.field("category") == category
+    on_device = combine_totals(everything.filter(is_device), keys).select(
+        [*keys, "total_ns", "self_ns"]
+    )
+    on_device = on_device.rename_columns([*keys, "device_total_ns", "device_self_ns"])
+    totals = combine_totals(everything.filter(wanted), keys).join(
+        on_device, keys, use_threads=False
+    )
+    if group_by == "name":
         totals = totals.append_column("module", pa.nulls(len(totals), pa.string()))
     totals = totals.append_column("mean_ns", _mean(totals, "total_ns"))
     rows = [SummaryRow(**row) for row in page.of_table(_sorted(totals, sort))]

@@ -16,6 +16,8 @@ from trace_collector.analysis.memory import thinned_readings
 from trace_collector.formats.chrome_trace import Process, TraceWriter
 from trace_collector.formats.text_columns import Text
 from trace_collector.model import ranges, rollups
+from trace_collector.model.clocks import corrected
+from trace_collector.model.matching import match
 from trace_collector.model.runs import Stream
 from trace_collector.model.tables import TEXT, Ints, keep, values
 from trace_collector.store.reading import RunView
@@ -24,6 +26,8 @@ from trace_collector.store.reading import RunView
 DEFAULT_MAX_SPANS = 1_000_000
 _MAX_COUNTER_SAMPLES = 1_000_000
 _THINNED_POINTS = 1000
+# Matching holds them all in memory, so a longer export has flows for its first collectives only.
+_MAX_FLOWS = 250_000
 _ROWS_PER_CHUNK, _TEXT_PER_CHUNK = 32_768, 16 * 2**20
 # Perfetto reads times as doubles, which further out than this cannot hold nanoseconds.
 _EXACT_NS = 45 * 86_400 * 10**9
@@ -77,9 +81,16 @@ class Trace:
         view = self._view
         writer = TraceWriter(self._processes(), self.base_ns, exact=self._is_exact)
         yield writer.opening({"displayTimeUnit": "ns", "otherData": self._notes()})
+        collectives: list[pa.Table] = []
+        room = _MAX_FLOWS
         for spans in _in_chunks(self._kept_spans()):
             yield from writer.spans(spans)
+            if room > 0 and rollups.has_collectives(spans):
+                collectives.append(rollups.COLLECTIVES.compute(spans, None))
+                room -= len(collectives[-1])
             yield writer.memory(rollups.memory_readings(spans, view.selection))
+        if collectives:
+            yield from writer.flows(match(pa.concat_tables(collectives), view.all_streams))
         if self.omitted_spans:  # The spans that were left out may hold the peaks.
             yield from map(writer.memory, _in_chunks([thinned_readings(view, _THINNED_POINTS)]))
         counters = view.counters()
@@ -111,6 +122,9 @@ class Trace:
             "omitted_spans": self.omitted_spans,
             "resolution_ns": 1 if self._is_exact else 1000,
             "counters_thinned": self._thins_counters,
+            "clock_error_ns": max(
+                (s.clock["error_ns"] for s in self._view.streams if s.clock), default=None
+            ),
         }
         if self.omitted_spans:
             notes["note"] = (
@@ -127,9 +141,7 @@ class Trace:
             Process(
                 stream.number,
                 _process_name(stream, digits, restarted),
-                " pid ".join(
-                    str(stream.details[k]) for k in ("host", "pid") if stream.details.get(k)
-                ),
+                " pid ".join(map(str, filter(None, (stream.host, stream.details.get("pid"))))),
                 frozenset(
                     name
                     for name, device in stream.details.get("devices", {}).items()
@@ -145,7 +157,10 @@ class Trace:
         if selection.steps:  # What was dropped has no step.
             return
         for stream in self._view.streams:
-            gaps = [(min(gap[:2]), max(gap[:2]), gap[2]) for gap in stream.details.get("gaps", ())]
+            gaps = [
+                (corrected(stream, min(ends)), corrected(stream, max(ends)), count)
+                for *ends, count in stream.details.get("gaps", ())
+            ]
             for first, last in ranges.merged(gap[:2] for gap in gaps):
                 if first < selection.end_ns and last >= selection.start_ns:
                     count = sum(lost for start, _, lost in gaps if first <= start <= last)

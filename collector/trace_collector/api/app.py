@@ -7,8 +7,20 @@ from importlib import metadata
 import anyio.to_thread
 from fastapi import Depends, FastAPI
 
-from trace_collector.api import guard, ingest, memory, pages, problems, runs, timing, trace
+from trace_collector.api import (
+    diagnosis,
+    guard,
+    ingest,
+    memory,
+    metrics,
+    pages,
+    problems,
+    runs,
+    timing,
+    trace,
+)
 from trace_collector.api.intake import Intake
+from trace_collector.api.webhook import Webhook
 from trace_collector.settings import Settings
 from trace_collector.store.database import READ_CONNECTIONS
 from trace_collector.store.store import Store
@@ -21,8 +33,15 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         # More reads at once would only use more memory and take the processor from ingest.
         anyio.to_thread.current_default_thread_limiter().total_tokens = READ_CONNECTIONS
-        store.sealer.start()
-        with contextlib.closing(store), contextlib.closing(Intake()) as app.state.intake:
+        store.start()
+        with contextlib.ExitStack() as stack:
+            stack.callback(store.close)
+            app.state.intake = stack.enter_context(contextlib.closing(Intake()))
+            if settings.webhook_url:
+                webhook = Webhook(
+                    settings.webhook_url, settings.public_url, store, app.state.metrics
+                )
+                stack.callback(webhook.close)
             yield
 
     app = FastAPI(
@@ -35,7 +54,8 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.settings, app.state.store = settings, store
-    for resource in (ingest, runs, trace, timing, memory):
+    app.state.metrics = metrics.Metrics(store)
+    for resource in (ingest, runs, diagnosis, trace, timing, memory, metrics):
         app.include_router(resource.router, dependencies=[Depends(guard.require_token)])
     app.include_router(pages.router)
     app.add_middleware(guard.SameOriginOnly, settings=settings)

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
@@ -17,10 +17,22 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def as_csv(rows: Sequence[BaseModel], kind: type[BaseModel], filename: str) -> Response:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(kind.model_fields)
-    writer.writerows([_cell(value) for _, value in row] for row in rows)
+    writer.writerow(_headings(kind))
+    writer.writerows(map(_cells, rows))
     headers = {"Content-Disposition": f'attachment; filename="{filename}.csv"'}
     return Response(text.getvalue(), media_type="text/csv", headers=headers)
+
+
+def _headings(kind: type[BaseModel]) -> Iterator[str]:
+    """A field with fields of its own becomes a column for each."""
+    for name, field in kind.model_fields.items():
+        inner = getattr(field.annotation, "model_fields", None)
+        yield from (f"{name}.{part}" for part in inner) if inner else [name]
+
+
+def _cells(row: BaseModel) -> Iterator[object]:
+    for _, value in row:
+        yield from _cells(value) if isinstance(value, BaseModel) else [_cell(value)]
 
 
 def _cell(value: object) -> object:

@@ -18,6 +18,9 @@ router = APIRouter(tags=["ingest"])
 class BatchReceipt(BaseModel):
     seq: int
     duplicate: bool
+    received_ns: int = Field(description="On the collector's clock, since the epoch")
+    replied_ns: int
+    clock_error_ns: int = Field(description="How far off those two may be")
 
 
 class EventsReceipt(BaseModel):
@@ -52,9 +55,17 @@ async def post_batch(run_id: RunId, request: Request) -> BatchReceipt:
     intake: Intake = request.app.state.intake
     store: Store = request.app.state.store
     async with intake.body(request) as body:
+        received = store.database.now_ns()
         write = BatchWrite(run_id, *await intake.parse_batch(wire.parse, body))
         was_new = await asyncio.wrap_future(store.write(write))
-    return BatchReceipt(seq=write.header.seq, duplicate=not was_new)
+    request.app.state.metrics.count_batch(write, was_new, store.database.now_ns() - received)
+    return BatchReceipt(
+        seq=write.header.seq,
+        duplicate=not was_new,
+        received_ns=received,
+        replied_ns=store.database.now_ns(),
+        clock_error_ns=store.database.clock_error_ns,
+    )
 
 
 @router.post(

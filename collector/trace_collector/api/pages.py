@@ -1,7 +1,6 @@
 """Routes that hold no data, and so need no token: the hand-over page, its files, and health."""
 
 import html
-import time
 from importlib import metadata, resources
 from string import Template
 from typing import Literal
@@ -32,9 +31,9 @@ class Health(BaseModel):
 
 
 @router.get("/healthz")
-async def get_health() -> Health:
-    """Say that the process is alive, and what its clock reads."""
-    return Health(version=_VERSION, time_ns=time.time_ns())
+async def get_health(store: TheStore) -> Health:
+    """Say that the process is alive, and what the collector's clock reads."""
+    return Health(version=_VERSION, time_ns=store.database.now_ns())
 
 
 @router.get("/runs/{run_id}/open", response_class=HTMLResponse)

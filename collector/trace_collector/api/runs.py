@@ -1,7 +1,5 @@
 """Routes for runs themselves."""
 
-import time
-
 from fastapi import APIRouter
 
 from trace_collector.analysis import runs
@@ -14,16 +12,13 @@ router = APIRouter(tags=["runs"])
 def list_runs(store: TheStore, page: ThePage) -> runs.RunList:
     """List the runs, newest first."""
     found, total = store.runs(page.limit, page.offset)
-    now = time.time_ns()
-    return runs.RunList(
-        runs=[runs.listed(run, streams, now) for run, streams in found], total=total
-    )
+    return runs.RunList(runs=[runs.listed(run, streams) for run, streams in found], total=total)
 
 
 @router.get("/runs/{run_id}")
 def show_run(run_id: RunId, store: TheStore) -> runs.RunDetail:
     """Show a run's state and its ranks."""
-    return runs.detail(*store.run(run_id), time.time_ns())
+    return runs.detail(*store.run(run_id))
 
 
 @router.delete("/runs/{run_id}", status_code=204)

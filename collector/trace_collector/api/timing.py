@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from trace_collector.analysis import counters, steps, totals
+from trace_collector.analysis import collectives, counters, steps, totals
 from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, as_csv
 from trace_collector.api.parameters import Points, ThePage, TheView
 
@@ -29,9 +29,18 @@ def get_summary(
 
 @router.get("/steps", response_model=steps.Steps, responses=ALSO_CSV)
 def get_steps(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
-    """List each rank's finished steps."""
+    """List each rank's finished steps, with their phases."""
     result = steps.steps(view, page)
     return as_csv(result.steps, steps.Step, f"{view.run.id}-steps") if output == "csv" else result
+
+
+@router.get("/collectives", response_model=collectives.Collectives, responses=ALSO_CSV)
+def get_collectives(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+    """List each rank's part in each collective, split into waiting and transfer."""
+    result = collectives.collectives(view, page)
+    if output == "csv":
+        return as_csv(result.collectives, collectives.Part, f"{view.run.id}-collectives")
+    return result
 
 
 @router.get("/counters")

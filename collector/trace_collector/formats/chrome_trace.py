@@ -15,9 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trace_collector.formats.text_columns import Piece, Text, distinct, joined, microseconds, pick
+from trace_collector.model.matching import Matched
 from trace_collector.model.tables import Ints, codes, values
 
 _NOTES_TID = 2**31 - 1
+_FLOWS_PER_CHUNK = 32_768
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,29 @@ class TraceWriter:
             pick(heads, site_of),
             pick(rests, tail_of),
         )
+
+    def flows(self, matched: Matched) -> Iterator[Text]:
+        """Draw an arrow from each rank's entry into a collective to that of the last to come.
+
+        Perfetto drops a flow that runs backwards, and binds each end to the span open there.
+        """
+        parts = matched.parts
+        pid, tid = self._pids[values(parts, "stream")], values(parts, "lane") + self._first_tid
+        start, last = values(parts, "start_ns"), matched.last
+        threads, thread_of = distinct(pid, tid)
+        places = [f'"pid":{pid[row]},"tid":{tid[row]},"ts":' for row in threads]
+        # Ends at one instant could be read in either order.
+        earlier = np.flatnonzero(start[last] - start >= (1 if self._exact else 1000))
+        for first in range(0, len(earlier), _FLOWS_PER_CHUNK):
+            rows = earlier[first : first + _FLOWS_PER_CHUNK]
+            ids = Piece(_join(_digits(rows + 1), "}"), np.arange(len(rows)))
+            for kind, ends in (('"s"', rows), ('"f","bp":"e"', last[rows])):
+                heads = [
+                    f',\n{{"ph":{kind},"name":"waits for","cat":"collective",{at}' for at in places
+                ]
+                yield joined(
+                    pick(heads, thread_of[ends]), *self._instants(start[ends], ',"id":'), ids
+                )
 
     def memory(self, readings: pa.Table) -> Text:
         pid, (device, devices) = self._pids[values(readings, "stream")], codes(readings, "device")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trace_collector.model.tables import SPANS, TEXT, Ints, replace, values
+from trace_collector.model.tables import PHASES, SPANS, TEXT, Ints, replace, values
 
 VERSION = 1
 _ENCODINGS = {
@@ -15,6 +15,8 @@ _ENCODINGS = {
     "time_ns": "DELTA_BINARY_PACKED",
     "dur_ns": "BYTE_STREAM_SPLIT",
     "self_ns": "BYTE_STREAM_SPLIT",
+    "seq": "DELTA_BINARY_PACKED",
+    **{f"{phase}_ns": "BYTE_STREAM_SPLIT" for phase in PHASES},
     "value": "BYTE_STREAM_SPLIT",
 }
 _USUALLY: dict[str, Callable[[pa.Table], Ints]] = {

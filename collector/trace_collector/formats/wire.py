@@ -180,6 +180,10 @@ def _check(sections: _Sections, header: Header, site_count: int) -> None:
     times = (limits.MIN_TIME_NS - offset, limits.MAX_TIME_NS - offset)
     instants = [header.started_ns, header.cut_ns, *(span.start_ns for span in header.open_spans)]
     instants += [instant for gap in header.gaps for instant in gap[:2]]
+    if header.stall is not None:
+        instants += [header.stall.since_ns, *(at.start_ns for at in header.stall.positions)]
+    instants += [header.error.time_ns] if header.error else []
+    instants += [header.clock.at_ns] if header.clock else []
     if min(instants) < times[0] or max(instants) > times[1]:
         raise InvalidInput("the batch's header has a time outside the years 1927 to 2073")
     durations, steps = (0, limits.MAX_DURATION_NS), (-1, limits.MAX_STEP)

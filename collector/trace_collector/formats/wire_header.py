@@ -4,36 +4,35 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from trace_collector.errors import InvalidInput, TooLarge
+from trace_collector.formats.wire_reports import Clock, Error, Holder, Stall
+from trace_collector.formats.wire_types import (
+    Args,
+    Count,
+    Label,
+    LaneNumber,
+    Name,
+    Small,
+    Strict,
+    Time,
+)
 from trace_collector.model import limits
 
 Section = TypeVar("Section")
 
-Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARS)]
-# Stored in SQL text columns, where Postgres allows no NUL.
-Label = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
-Args = Annotated[str, Field(max_length=limits.MAX_ARGS_CHARS)]
-Small = Annotated[int, Field(ge=0, lt=2**31)]
-Count = Annotated[int, Field(ge=0, le=2**53)]
-Time = Annotated[int, Field(gt=-(2**62), lt=2**62)]
-LaneNumber = Annotated[int, Field(ge=0, lt=2**30)]
 # Reporting every bad entry of a huge table would take far more memory than the table.
 Table = Field(max_length=limits.MAX_DISTINCT_NAMES, fail_fast=True)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class Device(_Strict):
+class Device(Strict):
     name: Label
     source: Literal["allocator", "process"]
     capacity_bytes: Count | None = None
 
 
-class StreamDescription(_Strict):
+class StreamDescription(Strict):
     id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
     role: Label = ""
     rank: Small = 0
@@ -45,11 +44,12 @@ class StreamDescription(_Strict):
     pid: Count | None = None
     command: Annotated[list[Name], Field(max_length=256)] = []
     versions: Annotated[dict[Label, Label], Field(max_length=64)] = {}
+    layout: Annotated[dict[Label, Small], Field(max_length=64)] | None = None
     run_name: Label | None = None
     run_tags: Annotated[dict[Label, Label], Field(max_length=64)] = {}
 
 
-class OpenSpan(_Strict):
+class OpenSpan(Strict):
     name: Name
     category: Name
     module: Name | None = None
@@ -64,21 +64,26 @@ class OpenSpan(_Strict):
     reserved_bytes: Count = 0
 
 
-class Overhead(_Strict):
+class Overhead(Strict):
     training_thread_ns: Count
     background_ns: Count
     detail: Label
     detail_stride: Count
 
 
-class Header(_Strict):
+class Header(Strict):
     seq: Count
-    state: Literal["running", "finished", "failed", "terminated"]
+    # A sentinel says "blocked" for a process that cannot send. That is no part of the sequence.
+    state: Literal["running", "finished", "failed", "terminated", "blocked"]
     epoch_offset_ns: Time
     started_ns: Time
     cut_ns: Time
     gaps: Annotated[list[tuple[Time, Time, Count]], Field(max_length=256)] = []
     overhead: Overhead | None = None
+    clock: Clock | None = None
+    stall: Stall | None = None
+    error: Error | None = None
+    holders: Annotated[list[Holder], Field(max_length=64)] = []
     open_spans: Annotated[list[OpenSpan], Field(max_length=limits.MAX_OPEN_SPANS)] = []
 
     lanes: Annotated[list[tuple[LaneNumber, Name]], Table]

@@ -10,13 +10,36 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from trace_collector.model import extremes, tables
+from trace_collector.model import arg_fields, extremes, limits, tables
 from trace_collector.model.selection import Selection
 from trace_collector.model.tables import codes, values
 
 # The memory rollup keeps the extremes of each 2**30 ns, which is about a second.
 MEMORY_BUCKET_BITS = 30
-_DETAILED = '{"detailed":true}'
+# What a step's args may hold beside its phases. These times lie within the phases.
+STEP_AMOUNTS = (
+    "gc_ns",
+    "compile_ns",
+    "checkpoint_ns",
+    "evaluation_ns",
+    "starved_ns",
+    "tracing_ns",
+    "allocated_bytes",
+)
+_STEP_FLAGS = ("detailed", "partly_detailed")
+_STEP_ARGS = pa.schema(
+    [(name, pa.bool_()) for name in _STEP_FLAGS]
+    + [(name, pa.int64()) for name in (*STEP_AMOUNTS, *(f"{p}_ns" for p in tables.PHASES[:-1]))]
+)
+_COLLECTIVE_ARGS = pa.schema(
+    {
+        "group": pa.string(),
+        "ranks": pa.string(),
+        "seq": pa.int64(),
+        "bytes": pa.int64(),
+        "overlapped": pa.bool_(),
+    }
+)
 # A thousand ranks' time passes 2**63 ns in 104 days.
 _WIDE_SUMS, _WIDE = ("total_ns", "self_ns", "kept_bytes"), pa.decimal128(38, 0)
 NAME_KEYS = ["category", "name", "module", "device"]
@@ -74,9 +97,49 @@ def combine_totals(totals: pa.Table, keys: list[str]) -> pa.Table:
 
 
 def _by_step(spans: pa.Table, _: Selection | None) -> pa.Table:
-    is_step = _equals(spans, "category", tables.STEP_CATEGORY) & (values(spans, "step") >= 0)
-    steps = spans.select(["stream", "step", "start_ns", "dur_ns"])
-    return steps.append_column("detailed", [_equals(spans, "args", _DETAILED)]).filter(is_step)
+    on_device = _equals(spans, "category", tables.DEVICE_CATEGORY) & _equals(spans, "name", "step")
+    is_step = on_device | _equals(spans, "category", tables.STEP_CATEGORY)
+    is_step &= values(spans, "step") >= 0
+    steps = spans.select(["stream", "step", "start_ns", "dur_ns", "args"]).filter(is_step)
+    said = arg_fields.typed(steps, _STEP_ARGS)
+    columns = {name: steps[name] for name in steps.column_names[:-1]}
+    columns |= {
+        "on_device": on_device[is_step],
+        **{name: _flags(said, name) for name in _STEP_FLAGS},
+    }
+    columns |= {name: _amounts(said, name) for name in STEP_AMOUNTS}
+    left = values(steps, "dur_ns")
+    for phase in tables.PHASES[:-1]:  # They add up, whatever a client claims.
+        columns[f"{phase}_ns"] = np.minimum(_amounts(said, f"{phase}_ns"), left)
+        left = left - columns[f"{phase}_ns"]
+    return pa.table(columns)
+
+
+def _collectives(spans: pa.Table, _: Selection | None) -> pa.Table:
+    own = ["stream", "lane", "step", "start_ns", "dur_ns", "unfinished", "name", "args"]
+    parts = spans.select(own).filter(_equals(spans, "category", tables.COLLECTIVE_CATEGORY))
+    said = arg_fields.typed(parts, _COLLECTIVE_ARGS)
+    columns = {name: parts[name] for name in own[:-2]}
+    columns |= {
+        "op": parts["name"].cast(pa.string()),
+        "group": said["group"],
+        "ranks": said["ranks"],
+    }
+    columns |= {"seq": said["seq"], "bytes": _amounts(said, "bytes")}
+    return pa.table(columns | {"overlapped": _flags(said, "overlapped")}).drop_null()
+
+
+def has_collectives(spans: pa.Table) -> bool:
+    return bool(_equals(spans, "category", tables.COLLECTIVE_CATEGORY).any())
+
+
+def _amounts(said: pa.Table, name: str) -> tables.Ints:
+    amounts: tables.Ints = said[name].fill_null(pa.scalar(0, pa.int64())).to_numpy()
+    return amounts.clip(0, limits.MAX_DURATION_NS)
+
+
+def _flags(said: pa.Table, name: str) -> pa.ChunkedArray:
+    return said[name].fill_null(pa.scalar(False, pa.bool_()))
 
 
 def _equals(spans: pa.Table, column: str, text: str) -> tables.Mask:
@@ -95,7 +158,7 @@ class _Edges:
         times = np.concatenate([start + values(spans, "dur_ns"), start])
         wanted = np.concatenate([was_read & ~values(spans, "unfinished"), was_read])
         if selection is not None:
-            wanted &= selection.time_mask(times)
+            wanted &= selection.time_mask(np.tile(values(spans, "stream"), 2), times)
         self.at_end = np.arange(np.count_nonzero(wanted)) < np.count_nonzero(wanted[: len(spans)])
         self.rows = np.concatenate([np.flatnonzero(half) for half in np.split(wanted, 2)])
         self.times = times[wanted]
@@ -142,4 +205,5 @@ MEMORY_COLUMNS = [
 BY_NAME = Rollup("by_name", False, _by_name)
 BY_STEP = Rollup("by_step", True, _by_step)
 MEMORY = Rollup("memory", True, _memory)
-ALL = (BY_NAME, BY_STEP, MEMORY)
+COLLECTIVES = Rollup("collectives", True, _collectives)
+ALL = (BY_NAME, BY_STEP, MEMORY, COLLECTIVES)

@@ -1,6 +1,5 @@
-"""Runs and their streams, and their status."""
+"""Runs and their streams."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,10 +9,10 @@ import pyarrow as pa
 from trace_collector.model.ranges import Ranges
 from trace_collector.model.tables import SPANS
 
-Status = Literal["running", "finished", "failed", "lost"]
+Status = Literal["running", "finished", "failed", "hung", "lost"]
 
 # Clients send a heartbeat every five seconds.
-SILENCE_NS = 30 * 10**9
+SILENCE_NS = 22 * 10**9
 
 
 @dataclass
@@ -25,6 +24,7 @@ class Run:
     name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     stream_count: int = 0
+    heard_ns: int = 0
 
     def take_id(self) -> int:
         self.next_id += 1
@@ -41,9 +41,10 @@ class Stream:
     role: str = ""
     rank: int = 0
     helper: bool = False
+    host: str | None = None
     restart_count: int = 0
     state: str = "running"
-    first_ns: int | None = None  # These two are on the stream's clock.
+    first_ns: int | None = None  # These two are stored on the stream's clock; see `clocks.align`.
     last_ns: int | None = None
     heard_ns: int = 0  # This one is on the collector's.
     span_count: int = 0
@@ -52,7 +53,11 @@ class Stream:
     received: Ranges = field(default_factory=list)
     open_spans: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    attempt: int = 0  # Derived in `attempts`, not stored.
+    clock: dict[str, Any] | None = None
+    stall: dict[str, Any] | None = None  # Without its stacks, which are among the details.
+    # Derived in `status`, not stored.
+    attempt: int = 0
+    status: Status = "running"
 
     @property
     def is_nested(self) -> bool:
@@ -67,34 +72,14 @@ class Stream:
         self.first_ns = first_ns if self.first_ns is None else min(self.first_ns, first_ns)
         self.last_ns = last_ns if self.last_ns is None else max(self.last_ns, last_ns)
 
-    def status(self, now_ns: int) -> Status:
-        if self.state != "running":
-            return "finished" if self.state == "finished" else "failed"
-        if now_ns - self.heard_ns < SILENCE_NS:
-            return "running"
-        # Plain events have no way to say that they are over.
-        return "lost" if self.source == "client" else "finished"
-
-
-def run_status(streams: Sequence[Stream], now_ns: int) -> Status:
-    """A run is running while any rank is; then its last attempt says how it ended."""
-    ranks = [stream for stream in streams if not stream.helper] or streams
-    if any(stream.status(now_ns) == "running" for stream in ranks):
-        return "running"
-    last_attempt: dict[str, int] = defaultdict(int)
-    for stream in ranks:
-        last_attempt[stream.role] = max(last_attempt[stream.role], stream.attempt)
-    endings = {s.status(now_ns) for s in ranks if s.attempt == last_attempt[s.role]}
-    return "failed" if "failed" in endings else "lost" if "lost" in endings else "finished"
-
 
 def open_span_table(streams: Sequence[Stream]) -> pa.Table:
-    """Return the open spans, each lasting until its stream was last heard from."""
+    """Return the open spans, each lasting until its stream was last heard from, on its clock."""
     rows = [
         {
             **span,
             "stream": stream.number,
-            "dur_ns": max((stream.last_ns or 0) - span["start_ns"], 0),
+            "dur_ns": max(stream.details.get("cut_ns", stream.last_ns or 0) - span["start_ns"], 0),
             "children_ns": 0,
             "allocated_end": span["allocated_begin"],
             "allocated_peak": span["allocated_begin"],

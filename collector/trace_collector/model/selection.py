@@ -1,12 +1,13 @@
 """The filters that every read takes, and their meaning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from trace_collector.model import ranges
+from trace_collector.model.clocks import Clocks
 from trace_collector.model.ranges import Ranges
 from trace_collector.model.runs import Run, Stream
 from trace_collector.model.tables import Ints, Mask, values
@@ -71,8 +72,16 @@ class Selection:
     steps: Ranges | None = None
     start_ns: int = _EARLIEST
     end_ns: int = _LATEST
+    # Given where the tables to be selected from still have their streams' own times.
+    clocks: Clocks | None = None
+
+    def stored_window(self) -> tuple[int, int]:
+        """Return a window that holds all the stored times which may be selected."""
+        reach = self.clocks.reach_ns if self.clocks else 0
+        return _clamp(self.start_ns - reach), _clamp(self.end_ns + reach)
 
     def touches(self, extent: Extent) -> bool:
+        extent = self.widened(extent)
         return (
             ranges.overlaps(self.streams, extent.first_stream, extent.last_stream)
             and extent.first_ns < self.end_ns
@@ -81,6 +90,7 @@ class Selection:
         )
 
     def covers(self, extent: Extent, *, every_stream: bool) -> bool:
+        extent = self.widened(extent)
         return (
             (
                 not every_stream
@@ -91,6 +101,15 @@ class Selection:
             and (not self.steps or ranges.covers(self.steps, extent.first_step, extent.last_step))
         )
 
+    def widened(self, extent: Extent) -> Extent:
+        if self.clocks is None:
+            return extent
+        first, stop = (
+            extent.first_ns - self.clocks.reach_ns,
+            extent.last_ns + self.clocks.reach_ns + 1,
+        )
+        return replace(extent, first_ns=_clamp(first), last_ns=_clamp(stop) - 1)
+
     def stream_mask(self, table: pa.Table) -> Mask:
         return _within(self.streams, values(table, "stream"))
 
@@ -98,13 +117,18 @@ class Selection:
         """A span is selected, whole, if any of it lies in the window."""
         start = values(spans, "start_ns")
         last = start + np.maximum(values(spans, "dur_ns") - 1, 0)
+        if self.clocks is not None:
+            start, last = (self.clocks.times(values(spans, "stream"), t) for t in (start, last))
         in_window: Mask = (start < self.end_ns) & (last >= self.start_ns)
         return self._stream_and_step_mask(spans) & in_window
 
     def counter_mask(self, counters: pa.Table) -> Mask:
-        return self._stream_and_step_mask(counters) & self.time_mask(values(counters, "time_ns"))
+        in_window = self.time_mask(values(counters, "stream"), values(counters, "time_ns"))
+        return self._stream_and_step_mask(counters) & in_window
 
-    def time_mask(self, times: Ints) -> Mask:
+    def time_mask(self, streams: Ints, times: Ints) -> Mask:
+        if self.clocks is not None:
+            times = self.clocks.times(streams, times)
         return (times >= self.start_ns) & (times < self.end_ns)
 
     def _stream_and_step_mask(self, table: pa.Table) -> Mask:

@@ -13,7 +13,8 @@ Mask = npt.NDArray[np.bool_]
 TEXT = pa.dictionary(pa.int32(), pa.string())
 _NO_TEXT = pa.scalar(-1, pa.int32())
 NO_STEP = -1
-STEP_CATEGORY = "step"
+STEP_CATEGORY, DEVICE_CATEGORY, COLLECTIVE_CATEGORY = "step", "device", "collective"
+PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 
 # Instants are nanoseconds since the epoch. Memory is in bytes, and zero where `device` is null.
 SPANS = pa.schema(

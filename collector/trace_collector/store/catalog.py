@@ -1,7 +1,6 @@
 """Runs and streams as rows: loading, locking, saving and deleting them."""
 
 import dataclasses
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from trace_collector.errors import NotFound
-from trace_collector.model.attempts import number_attempts
+from trace_collector.model import status
 from trace_collector.model.runs import Run, Stream
-from trace_collector.store import schema
+from trace_collector.store import presence, schema
 from trace_collector.store.database import Database
 from trace_collector.store.schema import runs, streams
 
@@ -28,12 +27,14 @@ _SELECT_SOME_STREAMS = _SELECT_STREAMS.where(streams.c.id.in_(sa.bindparam("ids"
 _UPDATE_STREAM = streams.update().where(_OF_RUN, streams.c.id == sa.bindparam("stream"))
 
 
-def load_run(connection: sa.Connection, run_id: str) -> tuple[Run, list[Stream]]:
+def load_run(
+    database: Database, connection: sa.Connection, run_id: str
+) -> tuple[Run, list[Stream]]:
     row = connection.execute(_SELECT_RUN, {"run": run_id}).first()
     if row is None:
         raise _unknown(run_id)
     found = [Stream(**row._mapping) for row in connection.execute(_SELECT_STREAMS, {"run": run_id})]
-    number_attempts(found)
+    status.derive(found, database.now_ns(), presence.silent_before_ns(connection))
     return Run(**row._mapping), sorted(found, key=lambda stream: stream.sort_key)
 
 
@@ -52,9 +53,17 @@ def list_runs(
             for row in connection.execute(light.where(streams.c.run_id.in_(ids))):
                 fields = dict(row._mapping)
                 by_run[fields.pop("run_id")].append(Stream(**fields))
+        silent_before = presence.silent_before_ns(connection)
     for found in by_run.values():
-        number_attempts(found)
+        status.derive(found, database.now_ns(), silent_before)
     return [(run, by_run[run.id]) for run in page], total
+
+
+def heard_since(database: Database, since_ns: int, limit: int | None = None) -> list[str]:
+    """Return the ids of the runs that have sent anything since then, newest first."""
+    query = sa.select(runs.c.id).where(runs.c.heard_ns >= since_ns)
+    with database.read() as connection:
+        return list(connection.scalars(query.order_by(runs.c.created_ns.desc()).limit(limit)))
 
 
 def lock_run(connection: sa.Connection, run_id: str) -> Run | None:
@@ -65,14 +74,14 @@ def lock_run(connection: sa.Connection, run_id: str) -> Run | None:
 
 def lock_or_create_run(database: Database, connection: sa.Connection, run_id: str) -> Run:
     while (run := lock_run(connection, run_id)) is None:
-        now = time.time_ns()
+        now = database.now_ns()
         # Ids count on from the time, so a run that was deleted and begun again never reuses one.
         connection.execute(database.insert_if_absent(runs), vars(Run(run_id, now, now // 1000)))
     return run
 
 
 def save_run(connection: sa.Connection, run: Run) -> None:
-    changing = ("next_id", "origin_ns", "name", "tags", "stream_count")
+    changing = ("next_id", "origin_ns", "name", "tags", "stream_count", "heard_ns")
     connection.execute(_UPDATE_RUN, {"run": run.id} | {n: getattr(run, n) for n in changing})
 
 
@@ -102,9 +111,10 @@ def delete_run(database: Database, run_id: str) -> None:
     with database.write() as connection:
         if lock_run(connection, run_id) is None:
             raise _unknown(run_id)
+        connection.execute(runs.delete().filter_by(id=run_id))
         for table in schema.metadata.tables.values():
-            key = table.c.id if table is runs else table.c.run_id
-            connection.execute(table.delete().where(key == run_id))
+            if "run_id" in table.c:
+                connection.execute(table.delete().filter_by(run_id=run_id))
     database.release_space()
 
 

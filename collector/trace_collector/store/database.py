@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,14 @@ _NETWORK_FILE_SYSTEMS = (
 )
 _OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 _POSTGRES_READ_ONLY = "25006"
+_POSTGRES_CLOCK = sa.text("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint")
 
 
 class Database:
     def __init__(self, address: str) -> None:
         self.url = _parse(address)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._clock_offset_ns = self.clock_error_ns = 0
         if self.is_sqlite:
             _prepare_folder(Path(self.url.database or ""))
             # One connection writes and checkpoints: two at once can corrupt SQLite before 3.51.3.
@@ -58,6 +61,25 @@ class Database:
         """Everything read in the block is from one moment."""
         with _reporting_outages(), self._readers.begin() as connection:
             yield connection
+
+    def now_ns(self) -> int:
+        """Return the time on the database's clock, so that replicas agree."""
+        return time.time_ns() + self._clock_offset_ns
+
+    def read_clock(self) -> None:
+        if self.is_sqlite:
+            return
+        readings = []
+        with self.read() as connection:
+            for _ in range(4):
+                before = time.time_ns()
+                theirs = connection.execute(_POSTGRES_CLOCK).scalar_one() * 1000
+                error = abs(time.time_ns() - before) // 2
+                readings.append((error, theirs - before - error))
+        error, offset = min(readings)
+        is_same = abs(offset) <= error
+        self._clock_offset_ns = 0 if is_same else offset
+        self.clock_error_ns = error + abs(offset) * is_same
 
     def insert_if_absent(self, table: sa.Table) -> sa.Executable:
         return (sqlite if self.is_sqlite else postgresql).insert(table).on_conflict_do_nothing()  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from trace_collector.errors import CollectorError, Unavailable
+from trace_collector.model.clocks import corrected
 from trace_collector.model.runs import Stream
 from trace_collector.store import catalog
 from trace_collector.store.database import Database
@@ -95,7 +96,8 @@ class Ingester:
         return [next(outcomes[write.run_id]) for write in writes]
 
     def _store(self, connection: sa.Connection, run_id: str, writes: list[Write]) -> list[bool]:
-        run, now = catalog.lock_or_create_run(self._database, connection, run_id), time.time_ns()
+        run = catalog.lock_or_create_run(self._database, connection, run_id)
+        run.heard_ns = now = self._database.now_ns()
         known = catalog.load_streams(connection, run_id, {write.stream_id for write in writes})
         new: dict[str, Stream] = {}
         rows: list[dict[str, Any]] = []
@@ -131,8 +133,8 @@ class Ingester:
                         "body": payload.body,
                     }
                 )
-            if run.origin_ns is None:
-                run.origin_ns = stream.first_ns
+            if run.origin_ns is None and stream.first_ns is not None:
+                run.origin_ns = corrected(stream, stream.first_ns)
         if rows:
             connection.execute(_INSERT_HEAD, rows)
         catalog.save_streams(connection, run_id, list(new.values()), list(known.values()))

@@ -1,8 +1,9 @@
 """Reads the selected part of a run as a series of tables, none much larger than a block."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ import sqlalchemy as sa
 from trace_collector.errors import NotFound, UnsupportedVersion
 from trace_collector.formats import parquet, wire
 from trace_collector.model import tables
+from trace_collector.model.clocks import clocks_of
 from trace_collector.model.plain_spans import nest_stream
 from trace_collector.model.rollups import Rollup
 from trace_collector.model.runs import Stream, open_span_table
@@ -38,13 +40,19 @@ class _Stored:
 
 
 class RunView:
-    """A run as it was at one moment. Blocks never change, so they are fetched only when needed."""
+    """A run as it was at one moment. Blocks never change, so they are fetched only when needed.
+
+    All that it yields is on the collector's clock.
+    """
 
     def __init__(self, database: Database, run_id: str, filters: Filters) -> None:
         self._database = database
+        self.filters = filters
         with database.read() as connection:
-            self.run, self.all_streams = catalog.load_run(connection, run_id)
+            self.run, self.all_streams = catalog.load_run(database, connection, run_id)
             self.selection = filters.resolve(self.run, self.all_streams)
+            self._clocks = clocks_of(self.all_streams)
+            self._stored = replace(self.selection, clocks=self._clocks)
             self._blocks = self._pick(connection, schema.blocks)
             self._head = self._pick(connection, schema.head)
         if any(block.row.format_version > parquet.VERSION for block in self._blocks):
@@ -72,38 +80,51 @@ class RunView:
         Tables may have more columns than were asked for.
         """
         wanted = None if columns is None else list(dict.fromkeys([*_FILTERED_ON, *columns]))
-        yield from self._selected(self._open_spans())
-        for block in self._blocks:
-            if block.row.nested and block.row.span_count and worth_reading(block.extent):
-                yield from self._selected(self._block_spans(block, wanted))
-        for spans in self._unsealed_spans():
-            yield from self._selected(spans)
+        sealed = (
+            self._block_spans(block, wanted)
+            for block in self._blocks
+            if block.row.nested
+            and block.row.span_count
+            and worth_reading(self._stored.widened(block.extent))
+        )
+        for spans in itertools.chain([self._open_spans()], sealed, self._unsealed_spans()):
+            for selected in self._selected(spans):
+                yield self._clocks.spans(selected) if self._clocks else selected
 
     def counters(self) -> Iterator[pa.Table]:
         sealed = (
             parquet.decode(self._part(block, COUNTERS_PART))
             for block in self._blocks
-            if block.row.counter_count and self.selection.touches(block.extent)
+            if block.row.counter_count and self._stored.touches(block.extent)
         )
         for source in (sealed, (counters for _, counters in _decoded(self._head))):
             for counters in source:
-                if len(selected := keep(counters, self.selection.counter_mask(counters))):
-                    yield selected
+                if len(selected := keep(counters, self._stored.counter_mask(counters))):
+                    yield self._clocks.instants(selected) if self._clocks else selected
 
     def rollups(self, rollup: Rollup, *, with_open_spans: bool = False) -> Iterator[pa.Table]:
         """Yield stored rollups where they answer exactly, and fresh ones for the rest."""
+        parts = self._uncorrected_rollups(rollup, with_open_spans)
+        return map(self._clocks.instants, parts) if self._clocks else parts
 
+    def whole_rollup(self, rollup: Rollup, *, with_open_spans: bool = False) -> pa.Table:
+        parts = list(self.rollups(rollup, with_open_spans=with_open_spans))
+        return (
+            pa.concat_tables(parts) if parts else rollup.compute(tables.SPANS.empty_table(), None)
+        )
+
+    def _uncorrected_rollups(self, rollup: Rollup, with_open_spans: bool) -> Iterator[pa.Table]:
         def computed(spans: pa.Table) -> Iterator[pa.Table]:
             if not with_open_spans:
                 spans = keep(spans, ~values(spans, "unfinished"))
             for selected in self._selected(spans):
-                yield rollup.compute(selected, self.selection)
+                yield rollup.compute(selected, self._stored)
 
         yield from computed(self._open_spans())
         for block in self._blocks:
             if not (block.row.nested and block.row.span_count):
                 continue
-            if not self.selection.covers(block.extent, every_stream=not rollup.has_streams):
+            if not self._stored.covers(block.extent, every_stream=not rollup.has_streams):
                 yield from computed(self._block_spans(block, None))
             elif data := self._part(block, rollup.name):
                 stored = parquet.decode(data)
@@ -116,10 +137,11 @@ class RunView:
             yield from computed(spans)
 
     def _pick(self, connection: sa.Connection, table: sa.Table) -> list[_Stored]:
-        selection, columns = self.selection, table.c
+        selection, columns = self._stored, table.c
         if not selection.streams:
             return []
-        in_window = [columns.first_ns < selection.end_ns, columns.last_ns >= selection.start_ns]
+        start, end = selection.stored_window()
+        in_window = [columns.first_ns < end, columns.last_ns >= start]
         if selection.steps:
             in_window.append(columns.last_step >= selection.steps[0][0])
             in_window.append(columns.first_step <= selection.steps[-1][1])
@@ -138,7 +160,7 @@ class RunView:
         return [s for s in found if (selection if s.row.nested else any_time).touches(s.extent)]
 
     def _selected(self, spans: pa.Table) -> Iterator[pa.Table]:
-        if len(selected := keep(spans, self.selection.span_mask(spans))):
+        if len(selected := keep(spans, self._stored.span_mask(spans))):
             yield selected
 
     def _open_spans(self) -> pa.Table:

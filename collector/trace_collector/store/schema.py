@@ -36,6 +36,7 @@ runs = Table(
     Column("name", Text),
     *_required(JSON, "tags"),
     *_required(Integer, "stream_count"),
+    *_required(BigInteger, "heard_ns"),
     Index("runs_by_age", "created_ns"),
 )
 
@@ -46,10 +47,11 @@ streams = Table(
     *_required(Integer, "number", "rank", "restart_count"),
     *_required(Text, "source", "role", "state"),
     *_required(Boolean, "helper"),
+    Column("host", Text),
     Column("first_ns", BigInteger),
     Column("last_ns", BigInteger),
     *_required(BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
-    *_required(JSON, "received", "open_spans", "details"),
+    *_required(JSON, "received", "open_spans", "details", "clock", "stall"),
 )
 
 # Batches as they arrived, until they are sealed.
@@ -84,4 +86,22 @@ idempotency_keys = Table(
     metadata,
     *_key(run_id=Text, key_digest=Text),
     *_required(Text, "body_digest"),
+)
+
+# A finding for the webhook. It is due again at `due_ns`, which is null once it has been sent.
+notifications = Table(
+    "notifications",
+    metadata,
+    *_key(run_id=Text, key=Text),
+    *_required(JSON, "body"),
+    *_required(Integer, "tries"),
+    Column("due_ns", BigInteger),
+)
+
+# One row, for all replicas: since when some collector has been listening without a gap.
+presence = Table(
+    "presence",
+    metadata,
+    *_key(id=Integer),
+    *_required(BigInteger, "since_ns", "alive_ns", "silent_before_ns"),
 )

@@ -52,6 +52,12 @@ class Sealer:
         if self._thread.is_alive():
             self._thread.join()
 
+    def backlog(self) -> tuple[int, int]:
+        """Return the number of head rows, and of runs that could not be sealed of late."""
+        with self._database.read() as connection:
+            rows = connection.execute(sa.select(sa.func.count()).select_from(head)).scalar_one()
+        return rows, len(self._failed_at)
+
     def seal(self, *, everything: bool = False) -> bool:
         """Make one block of each pile that is due, and return whether there was any."""
         sealed, went_quiet = False, False
@@ -93,7 +99,7 @@ class Sealer:
         return False
 
     def _due_piles(self, everything: bool) -> list[_Pile]:
-        now = time.time_ns()
+        now = self._database.now_ns()
         unnested = sa.case((head.c.nested, sa.null()), else_=head.c.first_stream).label("unnested")
         is_live = sa.exists().where(
             streams.c.run_id == head.c.run_id,

@@ -8,23 +8,32 @@ from trace_collector.store import catalog
 from trace_collector.store.database import Database
 from trace_collector.store.ingest import Ingester
 from trace_collector.store.migrate import migrate
+from trace_collector.store.notifications import Notifications
+from trace_collector.store.presence import Presence
 from trace_collector.store.reading import RunView
 from trace_collector.store.sealing import Sealer
 from trace_collector.store.writes import Write
 
 
 class Store:
-    """Opening a store migrates its database. Sealing begins with `sealer.start()`."""
+    """Opening a store migrates its database. Its background work begins with `start`."""
 
     def __init__(self, database_url: str) -> None:
         self.database = Database(database_url)
         try:
             self.revision = migrate(self.database)
+            self.database.read_clock()
         except BaseException:
             self.database.close()
             raise
         self.sealer = Sealer(self.database)
+        self.notifications = Notifications(self.database)
+        self._presence = Presence(self.database)
         self._ingester = Ingester(self.database)
+
+    def start(self) -> None:
+        self.sealer.start()
+        self._presence.start()
 
     def write(self, write: Write) -> "Future[bool]":
         """The future says, once the write is durable, whether it was new."""
@@ -35,15 +44,19 @@ class Store:
 
     def run(self, run_id: str) -> tuple[Run, list[Stream]]:
         with self.database.read() as connection:
-            return catalog.load_run(connection, run_id)
+            return catalog.load_run(self.database, connection, run_id)
 
     def runs(self, limit: int | None, offset: int) -> tuple[list[tuple[Run, list[Stream]]], int]:
         return catalog.list_runs(self.database, limit, offset)
+
+    def active_runs(self, within_ns: int, limit: int | None = None) -> list[str]:
+        return catalog.heard_since(self.database, self.database.now_ns() - within_ns, limit)
 
     def delete_run(self, run_id: str) -> None:
         catalog.delete_run(self.database, run_id)
 
     def close(self) -> None:
         self._ingester.close()
+        self._presence.close()
         self.sealer.close()
         self.database.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import sqlalchemy as sa
+from pydantic import BaseModel
 
 from trace_collector.errors import Conflict, TooLarge
 from trace_collector.formats import chrome_events
@@ -37,13 +38,15 @@ class BatchWrite:
 
     def apply(self, _: sa.Connection, run: Run, stream: Stream) -> list[Payload] | None:
         """Return the events to store, or None if they have been stored before."""
-        header, offset = self.header, self.header.epoch_offset_ns
+        header = self.header
+        if header.state == "blocked":
+            return self._apply_blocked(stream)
         if ranges.contains(stream.received, header.seq):
             return None
         if not stream.received or header.seq > stream.received[-1][1]:
             self._describe(run, stream)  # Only the newest batch speaks for the stream.
         stream.received = ranges.merged([*stream.received, (header.seq, header.seq)])
-        stream.cover(header.started_ns + offset, header.cut_ns + offset)
+        self._cover(stream)
         devices = stream.details.setdefault("devices", {})
         for device in (*header.devices, *(span.device for span in header.open_spans)):
             if device is not None and device.name not in devices:
@@ -52,17 +55,55 @@ class BatchWrite:
             raise TooLarge(f"the stream has over {_MAX_DEVICES} memory devices")
         return [self.payload]
 
+    def _apply_blocked(self, stream: Stream) -> list[Payload] | None:
+        if stream.state != "running" or self.header.cut_ns + self.header.epoch_offset_ns <= (
+            stream.last_ns or 0
+        ):
+            return None
+        if not stream.received:
+            self._place(stream)
+        self._note_stall(stream)
+        self._cover(stream)
+        return []
+
+    def _cover(self, stream: Stream) -> None:
+        offset = self.header.epoch_offset_ns
+        cut = self.header.cut_ns + offset
+        stream.cover(self.header.started_ns + offset, cut)
+        stream.details["cut_ns"] = max(cut, stream.details.get("cut_ns", cut))
+
+    def _place(self, stream: Stream) -> None:
+        said = self.description
+        stream.role, stream.rank, stream.helper = said.role, said.rank, said.helper
+        stream.host, stream.restart_count = said.host, said.restart_count
+        stream.details |= said.model_dump(include={"pid", "local_rank", "world_size"})
+
+    def _note_stall(self, stream: Stream) -> None:
+        said, offset, details = self.header.stall, self.header.epoch_offset_ns, stream.details
+        stall = _since_epoch(said, offset, "since_ns") if said else None
+        earlier, stacks = stream.stall, details.pop("stacks", [])
+        if earlier is not None and (stall is None or stall["since_ns"] != earlier["since_ns"]):
+            # A rank that comes too late for a collective has moved on by the time that fails.
+            details["last_stall"] = earlier | {"threads": stacks}
+        if stall is not None:
+            details["stacks"] = stall.pop("threads")
+            for position in stall["positions"]:
+                position["start_ns"] += offset
+        stream.stall = stall
+
     def _describe(self, run: Run, stream: Stream) -> None:
         header, said, offset = self.header, self.description, self.header.epoch_offset_ns
-        stream.role, stream.rank, stream.helper = said.role, said.rank, said.helper
-        stream.restart_count, stream.state = said.restart_count, header.state
+        self._place(stream)
+        self._note_stall(stream)
+        stream.state = header.state
+        stream.clock = _since_epoch(header.clock, offset, "at_ns") if header.clock else None
         stream.open_spans = [_open_span(span, offset) for span in header.open_spans]
         stream.dropped_count = sum(count for _, _, count in header.gaps)
         stream.details |= {
-            **said.model_dump(
-                include={"host", "pid", "local_rank", "world_size", "command", "versions"}
-            ),
+            **said.model_dump(include={"command", "versions", "layout"}),
             "overhead": header.overhead and header.overhead.model_dump(),
+            "error": header.error and _since_epoch(header.error, offset, "time_ns"),
+            "holders": [holder.model_dump() for holder in header.holders],
             "gaps": [[start + offset, end + offset, count] for start, end, count in header.gaps],
         }
         # Where ranks disagree, rank 0 wins, whichever was heard first.
@@ -70,6 +111,11 @@ class BatchWrite:
         run.name = (said.run_name or run.name) if leads else (run.name or said.run_name)
         tags = run.tags | said.run_tags if leads else said.run_tags | run.tags
         run.tags = dict(sorted(tags.items())[:_MAX_RUN_TAGS])
+
+
+def _since_epoch(report: BaseModel, offset: int, instant: str) -> dict[str, Any]:
+    fields = report.model_dump()
+    return fields | {instant: fields[instant] + offset}
 
 
 def _open_span(span: OpenSpan, offset: int) -> dict[str, Any]:

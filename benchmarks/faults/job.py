@@ -1,0 +1,168 @@
+"""One rank of a job with a planted fault. Its argument is a `Plan` as JSON.
+
+A fault that only slows the job is run between two runs without it, in the same processes, so that
+the machine's speed has little time to drift.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, Dataset
+
+import trace_client as tc
+from benchmarks.faults.plans import BLOCKS, FAULT_STEP, WARM_UP_STEPS, Plan
+
+plan = Plan(**json.loads(sys.argv[1]))
+RANK = int(os.environ["RANK"])
+WIDTH, BATCH = (384, 192) if plan.computes else (32, 8)
+step, is_planted = 0, False
+
+
+def is_due(place: str, path: str | None = None) -> bool:
+    if not is_planted or place != plan.place or path not in (None, plan.module):
+        return False
+    if plan.pattern == "rotating":
+        return step // plan.period % plan.ranks == RANK
+    return RANK in plan.guilty and step >= plan.first_step and step % plan.period == 0
+
+
+def delay() -> None:
+    until = time.perf_counter() + plan.delay_ms / 1000
+    if plan.spins:
+        while time.perf_counter() < until:
+            torch.ones(64, 64) @ torch.ones(64, 64)
+    else:
+        time.sleep(plan.delay_ms / 1000)
+
+
+def strike(module: nn.Module | None = None) -> None:
+    if plan.kind == "leak":
+        module.history.append(torch.ones(plan.leak_kib * 256))
+    elif plan.slows:
+        gc.collect() if plan.variant == "gc" else delay()
+    elif step == FAULT_STEP:
+        FAILURES[plan.kind, plan.variant]()
+
+
+FAILURES = {
+    ("hang", "sleep"): lambda: time.sleep(3600),
+    ("hang", "timeout"): lambda: time.sleep(3600),
+    ("hang", "lock"): lambda: ctypes.PyDLL(None).sleep(3600),
+    ("hang", "elsewhere"): lambda: dist.barrier(second_group),
+    ("crash", ""): lambda: {}["planted"],
+    ("oom", ""): lambda: torch.empty(2**50, dtype=torch.uint8),
+    ("lost", ""): lambda: os.kill(os.getpid(), signal.SIGKILL),
+}
+
+
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor, layer):
+        context.layer = layer
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context, gradient):
+        context.layer.work("backward")
+        return gradient, None
+
+
+class Layer(nn.Linear):
+    def __init__(self, path: str) -> None:
+        super().__init__(WIDTH, WIDTH)
+        self.path, self.history = path, []
+
+    def work(self, place: str) -> None:
+        if not plan.computes:  # Stands for a device, whose pace the host's load does not change.
+            time.sleep(0.001 if place == "forward" else 0.002)
+        if is_due(place, self.path):
+            strike(self)
+
+    def forward(self, inputs):
+        self.work("forward")
+        return InBackward.apply(super().forward(inputs), self).relu()
+
+
+class Block(nn.Module):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.up, self.down = Layer(f"{index}.up"), Layer(f"{index}.down")
+        self.register_buffer("scale", torch.ones(1))  # So DDP broadcasts before each forward.
+
+    def forward(self, inputs):
+        return inputs + self.scale * self.down(self.up(inputs))
+
+
+class Batches(Dataset):
+    batch = torch.randn(BATCH, WIDTH)
+
+    def __len__(self) -> int:
+        return plan.steps
+
+    def __getitem__(self, index: int):
+        if is_due("data"):
+            strike()
+        return self.batch
+
+
+class Optimizer(torch.optim.SGD):
+    def step(self):
+        if is_due("optimizer"):
+            strike()
+        return super().step()
+
+
+def train(name: str) -> float:
+    """Return the stopwatch's time for the steps that a diagnosis judges."""
+    global step, is_planted
+    step, is_planted = 0, name == "planted"
+    with tc.run(id=f"{plan.run}-{name}"), tc.watch(model, optimizer):
+        for batch in DataLoader(Batches(), batch_size=None):
+            with tc.span("prepare"):
+                if is_due("other"):
+                    strike()
+            replica(batch).square().mean().backward()
+            if plan.parallel == "manual":
+                for parameter in list(model.parameters())[:2]:
+                    dist.all_reduce(parameter.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            if step == WARM_UP_STEPS:
+                started = time.perf_counter()
+        return time.perf_counter() - started
+
+
+timeout = timedelta(seconds=4 if plan.variant == "timeout" else 600)
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=timeout)
+second_group = dist.new_group()
+replica = model = nn.Sequential(*map(Block, range(BLOCKS)))
+if plan.parallel == "ddp":
+    replica = nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=1)
+elif plan.parallel == "fsdp":
+    for part in (*model, model):
+        fully_shard(part)
+optimizer = Optimizer(model.parameters(), lr=1e-4)
+gc.collect()
+gc.freeze()
+if plan.variant == "gc":  # Enough objects for a collection to take about as long as the delay.
+    ballast = [[] for _ in range(int(plan.delay_ms * 20_000))]
+seconds = {}
+for name in ("before", "planted", "after") if plan.slows else ("planted",):
+    dist.barrier()
+    seconds[name] = train(name)
+if RANK == 0:
+    Path("seconds.json").write_text(json.dumps(seconds))
+dist.destroy_process_group()

@@ -1,0 +1,115 @@
+"""The faults to plant, drawn from a seed."""
+
+import random
+from dataclasses import dataclass, field
+
+BLOCKS = 4
+FAULT_STEP = 12
+WARM_UP_STEPS = 2
+_STEP_MS = 35
+
+
+@dataclass
+class Plan:
+    kind: str
+    run: str = ""
+    ranks: int = 2
+    guilty: list[int] = field(default_factory=lambda: [1])
+    parallel: str = "ddp"  # Or "fsdp", or "manual" for a plain `all_reduce`.
+    # Whether layers multiply matrices. Otherwise they sleep, as a host waits for a device.
+    computes: bool = False
+    steps: int = 50
+    place: str = "forward"
+    module: str = "1.up"
+    variant: str = ""
+    pattern: str = "constant"
+    period: int = 1
+    first_step: int = 0
+    delay_ms: float = 15
+    spins: bool = False
+    leak_kib: int = 1024
+
+    @property
+    def slows(self) -> bool:
+        return self.kind in ("straggler", "input_bound", "regression")
+
+    @property
+    def blamed(self) -> list[int]:
+        if self.kind in ("input_bound", "regression"):
+            return []
+        return list(range(self.ranks)) if self.pattern == "rotating" else sorted(self.guilty)
+
+    @property
+    def where(self) -> str | None:
+        """What the finding should name, or None where that is a line of the program."""
+        if self.variant == "gc":
+            return "gc"
+        if self.kind == "lost" or self.variant in ("lock", "elsewhere"):
+            return None
+        if self.place in ("forward", "backward"):
+            return self.module
+        names = {"data": "data", "optimizer": "Optimizer.step", "other": "prepare"}
+        return names[self.place] if self.slows else None
+
+
+def slowdowns(seed: int, count: int) -> list[Plan]:
+    draw, plans = random.Random(seed), []
+    kinds = ["straggler"] * 4 + ["input_bound", "regression"]
+    for index in range(count):
+        plan = _anywhere(draw, kinds[index % len(kinds)], f"slow-{seed}-{index}")
+        plan.computes, plan.spins = draw.random() < 0.5, draw.random() < 0.3
+        plan.place = draw.choice(
+            ["forward", "forward", "backward", "backward", "data", "optimizer", "other"]
+        )
+        plan.delay_ms = round(
+            _STEP_MS * draw.choice([0.2, 0.35, 0.6, 1.0]) * (plan.ranks / 2 if plan.computes else 1)
+        )
+        if plan.kind != "straggler":
+            plan.guilty, plan.spins = list(range(plan.ranks)), False
+            if plan.kind == "input_bound":
+                plan.place = "data"
+            else:
+                plan.first_step, plan.delay_ms = draw.randrange(14, 30), plan.delay_ms * 1.5
+                plan.place = draw.choice(["forward", "backward", "optimizer", "other"])
+        elif (pattern := draw.random()) < 0.25:
+            plan.pattern, plan.period = "occasional", draw.choice([3, 5, 8])
+            plan.delay_ms *= plan.period
+        elif pattern < 0.45:
+            plan.pattern, plan.period = "rotating", draw.choice([1, 4])
+        elif pattern < 0.6:
+            plan.first_step, plan.delay_ms = draw.randrange(14, 30), plan.delay_ms * 1.5
+        elif pattern < 0.7 and plan.ranks == 4:
+            plan.guilty = draw.sample(range(4), 2)
+        if plan.kind == "straggler" and draw.random() < 0.12:
+            plan.variant = "gc"
+        plans.append(plan)
+    return plans
+
+
+def failures(seed: int, count: int) -> list[Plan]:
+    draw, plans = random.Random(seed), []
+    hangs = [("hang", variant) for variant in ("sleep", "lock", "timeout", "elsewhere")]
+    kinds = [*hangs, ("crash", ""), ("oom", ""), ("lost", ""), ("leak", "")]
+    for index in range(count):
+        kind, variant = kinds[index % len(kinds)]
+        plan = _anywhere(draw, kind, f"fail-{seed}-{index}")
+        plan.variant, plan.leak_kib = variant, draw.choice([512, 1024, 4096])
+        plan.place = (
+            "forward" if kind in ("leak", "oom") else draw.choice(["forward", "backward", "data"])
+        )
+        plan.parallel = "ddp" if variant == "timeout" else plan.parallel
+        plan.steps = 60
+        plans.append(plan)
+    return plans
+
+
+def _anywhere(draw: random.Random, kind: str, run: str) -> Plan:
+    ranks = draw.choice([2, 2, 3, 4])
+    return Plan(
+        kind,
+        run,
+        ranks,
+        guilty=[draw.randrange(ranks)],
+        parallel=draw.choice(["ddp", "ddp", "fsdp", "manual"]),
+        module=f"{draw.randrange(BLOCKS)}.{draw.choice(['up', 'down'])}",
+    )

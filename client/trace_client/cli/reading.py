@@ -1,0 +1,81 @@
+"""What the commands that read from a collector share: the run, its filters, and the requests."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from trace_client.cli.common import CommandError, settings_for
+from trace_client.delivery.connection import Connection, DeliveryError, Reply, read_fields
+from trace_client.delivery.httpx_import import httpx
+from trace_client.values import text
+
+_FILTERS = {
+    "ranks": "as in 0,4-7",
+    "role": "only this role",
+    "attempt": "only this attempt",
+    "steps": "as in 100-110",
+    "start": "from the run's origin, as in 1.5s",
+    "end": "from the run's origin, as in 2m",
+    "last": "the run's last 30s, say",
+}
+_READ_SECONDS = 600.0
+
+
+def add_run_and_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="ID", help="a run's id, as `tracectl runs` lists it")
+    for name, meaning in _FILTERS.items():
+        parser.add_argument(f"--{name}", help=meaning)
+
+
+def run_path(options: argparse.Namespace, resource: str = "", **more: Any) -> str:
+    """Return the path of one of the run's resources, with the filters."""
+    if not options.run.strip("."):
+        raise CommandError(f"{options.run!r} is not a run's id")
+    path = f"/runs/{quote(options.run, safe='', errors='replace')}"
+    if not resource:
+        return path
+    chosen = {name: getattr(options, name) for name in _FILTERS} | more
+    query = urlencode(
+        {k: v for k, v in chosen.items() if v is not None}, safe=",", errors="replace"
+    )
+    return f"{path}/{resource}?{query}".rstrip("?")
+
+
+class Reader:
+    def __init__(self, options: argparse.Namespace) -> None:
+        settings = settings_for(options)
+        if settings.url is None:
+            raise CommandError("name the collector with --url or TRACE_COLLECTOR_URL")
+        self._connection = Connection(settings)
+        self.url = self._connection.url
+
+    def get(self, path: str) -> dict[str, Any]:
+        with self.stream(path) as response:
+            body = response.read()
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(fields := json.loads(body), dict):
+                return fields
+        raise CommandError(f"{self.url} did not answer as a collector does; check the address")
+
+    @contextlib.contextmanager
+    def stream(self, path: str, headers: dict[str, str] | None = None) -> Iterator[httpx.Response]:
+        try:
+            with self._connection.open(
+                "GET", path, headers=headers, read_seconds=_READ_SECONDS
+            ) as response:
+                if response.status_code == 200:
+                    yield response
+                    return
+                reply = Reply(response.status_code, response.headers, read_fields(response))
+        except DeliveryError as error:
+            raise CommandError(str(error)) from None
+        if reply.status in (400, 404, 413, 422) and reply.fields.get("code") not in (
+            None,
+            "no_such_route",
+        ):
+            detail = text(reply.fields.get("detail"))
+            raise CommandError(detail.replace("GET /runs lists", "`tracectl runs` lists"))
+        raise CommandError(str(self._connection.explain(reply)))

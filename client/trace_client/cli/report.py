@@ -1,0 +1,131 @@
+"""say why a run is slow, stuck or dead"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from trace_client.cli import display
+from trace_client.cli.common import add_json_option
+from trace_client.cli.display import duration, percent, rank_list, safe
+from trace_client.cli.reading import Reader, add_run_and_filters, run_path
+
+Fields = dict[str, Any]
+
+_INDENT = "   "
+_STACK_GROUPS, _FRAMES, _TRACEBACK_LINES, _MODULES = 4, 8, 24, 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_run_and_filters(parser)
+    add_json_option(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    reader = Reader(options)
+    diagnosis = reader.get(run_path(options, "diagnosis"))
+    if options.json:
+        print(json.dumps(diagnosis))
+    else:
+        print("\n\n".join(_sections(reader.get(run_path(options)), diagnosis, reader.url)))
+    return 0
+
+
+def _sections(run: Fields, diagnosis: Fields, url: str) -> Iterator[str]:
+    name = f" ({safe(run['name'])})" if run["name"] else ""
+    ranks = display.counted(run["rank_count"], "rank")
+    yield f"Run {safe(run['id'])}{name}: {run['status']}, {ranks}"
+    for number, finding in enumerate(diagnosis["findings"], 1):
+        yield "\n".join(_finding(number, finding, url, has_attempts=run["attempt_count"] > 1))
+    if not diagnosis["findings"]:
+        yield "No findings."
+    if notes := [*diagnosis["notes"], *run["warnings"]]:
+        yield "\n".join(display.paragraph(note, "  ", first="- ") for note in notes)
+    if diagnosis["paces"]:
+        yield _paces(diagnosis["paces"])
+    yield from map(_pipeline, diagnosis["pipelines"])
+    if diagnosis["attempts"]:
+        yield _attempts(diagnosis["attempts"], diagnosis["goodput"])
+
+
+def _finding(number: int, finding: Fields, url: str, has_attempts: bool) -> Iterator[str]:
+    ranks, evidence = finding["ranks"], finding["evidence"]
+    facts = [
+        f"rank{'s' * (len(ranks) > 1)} {rank_list(ranks)}" if ranks else None,
+        finding["role"],
+        f"attempt {finding['attempt']}" if has_attempts else None,
+        finding["phase"],
+        finding["where"] if finding["where"] != finding["phase"] else None,
+        f"costs {percent(finding['cost_fraction'])}" if finding["cost_fraction"] >= 0.005 else None,
+    ]
+    yield f"{number}. {finding['kind']}: {', '.join(safe(fact) for fact in facts if fact)}"
+    yield display.paragraph(finding["message"], _INDENT)
+    for group in evidence.get("stacks", [])[:_STACK_GROUPS]:
+        spans = " > ".join(safe(span["module"] or span["name"]) for span in group["open_spans"])
+        who = f"Rank{'s' * (len(group['ranks']) > 1)} {rank_list(group['ranks'])}"
+        yield f"\n{_INDENT}{who}{f', in {spans}' if spans else ''}:"
+        yield from _excerpt(group["stack"] or ["no stack was sent"], _FRAMES)
+    if evidence.get("traceback"):
+        yield ""
+        yield from _excerpt(evidence["traceback"].splitlines(), _TRACEBACK_LINES)
+    if activations := (evidence.get("memory") or {}).get("activations"):
+        rows = [
+            (a["module"] or "(model)", f"{a['bytes'] / 2**20:,.1f} MiB")
+            for a in activations[:_MODULES]
+        ]
+        yield f"\n{display.table(('MODULE', 'ACTIVATIONS'), rows, _INDENT)}"
+    yield f"{_INDENT}{url}{safe(finding['open_url'])}"
+
+
+def _excerpt(lines: list[str], most: int) -> Iterator[str]:
+    shown = (
+        lines
+        if len(lines) <= most
+        else [f"... {len(lines) - most} more; --json has all", *lines[-most:]]
+    )
+    return (f"{_INDENT}  {safe(line)}" for line in shown)
+
+
+def _paces(paces: list[Fields]) -> str:
+    phases = list(paces[0]["phases"])
+    rows = [
+        (
+            " ".join(filter(None, [pace["role"], rank_list(pace["ranks"])[:24]])),
+            pace["attempt"],
+            duration(pace["mean_step_ns"]),
+            *(percent(pace["phases"][phase] / max(pace["mean_step_ns"], 1)) for phase in phases),
+        )
+        for pace in paces
+    ]
+    return display.table(("RANKS", "ATTEMPT", "STEP", *map(str.upper, phases)), rows)
+
+
+def _pipeline(pipeline: Fields) -> str:
+    rows = [
+        (
+            each["stage"],
+            rank_list(each["ranks"])[:24],
+            duration(each["busy_ns"]),
+            duration(each["waiting_ns"]),
+        )
+        for each in pipeline["stages"]
+    ]
+    bubble, imbalance = (percent(pipeline[f"{kind}_fraction"]) for kind in ("bubble", "imbalance"))
+    stages = display.table(("STAGE", "RANKS", "BUSY", "WAITING"), rows)
+    return f"Pipeline: bubble {bubble}, stage imbalance {imbalance}\n{stages}"
+
+
+def _attempts(attempts: list[Fields], overall: Fields) -> str:
+    kinds = [kind for kind, spent in overall["spent"].items() if spent and kind != "useful_ns"]
+
+    def figures(each: Fields) -> list[str]:
+        rest = (duration(each["spent"][kind]) for kind in kinds)
+        return [duration(each["wall_ns"]), percent(each["goodput"]), *rest]
+
+    def steps(each: Fields) -> str | None:
+        return None if each["first_step"] is None else f"{each['first_step']}-{each['last_step']}"
+
+    rows = [(each["attempt"], each["status"], steps(each), *figures(each)) for each in attempts]
+    rows += [("all", "", "", *figures(overall))] if len(attempts) > 1 else []
+    rest = (kind.removesuffix("_ns").upper() for kind in kinds)
+    return display.table(("ATTEMPT", "STATUS", "STEPS", "WALL", "GOODPUT", *rest), rows)

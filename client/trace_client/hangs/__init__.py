@@ -1,0 +1,1 @@
+"""Notices that the process makes no progress, and reports where it stands."""

@@ -1,0 +1,91 @@
+"""Tells when a process last made progress, and how long a pause is too long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trace_client.lanes import CHILDREN_NS, SITE, START, Lane
+
+if TYPE_CHECKING:
+    from trace_client.recorder import Recorder
+
+GENEROUS_NS = 600 * 10**9
+_SHORTEST_LEARNED_NS = 60 * 10**9
+_STEPS_MISSED = 10
+_STEPS_TO_LEARN_FROM = 3
+# Between two looks. A loop that polls a file, or prints that it is waiting, moves less.
+_BYTES_THAT_COUNT = 16 * 2**10
+_SLOW_BY_NATURE = ("checkpoint", "compile")
+
+
+class Progress:
+    """Progress is a span or counter of the training thread, a model call on any thread, or the
+    training thread's reading or writing. A thread that merely logs cannot hide a hang."""
+
+    def __init__(self, recorder: Recorder, limit_ns: int | None) -> None:
+        self._recorder = recorder
+        self._chosen_limit_ns = limit_ns
+        self.last_ns = recorder.started
+        self._longest_pause_ns = 0
+        self._marks = self._current_marks()
+        self._bytes: tuple[str, int] | None = None
+
+    @property
+    def limit_ns(self) -> int:
+        if self._chosen_limit_ns is not None:
+            return self._chosen_limit_ns
+        steps = list(self._recorder.recent_step_ns)
+        learned = max(_STEPS_MISSED * max(steps, default=0), 2 * self._longest_pause_ns)
+        is_unknown = len(steps) < _STEPS_TO_LEARN_FROM or self._is_in(_SLOW_BY_NATURE)
+        return max(learned, GENEROUS_NS if is_unknown else _SHORTEST_LEARNED_NS)
+
+    def look(self, now: int) -> None:
+        marks = self._current_marks()
+        if marks != self._marks:
+            self._marks, self._bytes = marks, None
+        elif not self._has_moved_bytes():
+            return
+        if self._recorder.steps.finished_count > _STEPS_TO_LEARN_FROM:
+            self._longest_pause_ns = min(
+                max(self._longest_pause_ns, now - self.last_ns), GENEROUS_NS
+            )
+        self.last_ns = now
+
+    def thread(self) -> threading.Thread:
+        lane = self._recorder.steps.training_lane
+        found = lane and lane.thread
+        return found if found and found.is_alive() else threading.main_thread()
+
+    def _lanes(self) -> list[Lane]:
+        lane = self._recorder.steps.training_lane
+        is_known = lane is not None and lane.thread is not None and lane.thread.is_alive()
+        return [lane] if lane and is_known else self._recorder.lanes()
+
+    def _current_marks(self) -> list[object]:
+        recorder = self._recorder
+        marks: list[object] = [recorder.steps.finished_count, recorder.budget.phase_cost_ns]
+        for lane in self._lanes():
+            innermost = lane.stack[-1]
+            marks += (innermost[START], innermost[CHILDREN_NS], lane.counter_count)
+        return marks
+
+    def _is_in(self, wanted: tuple[str, ...]) -> bool:
+        frames = (frame for lane in self._lanes() for frame in lane.stack[1:])
+        return any(frame[SITE].name in wanted for frame in frames)
+
+    def _has_moved_bytes(self) -> bool:
+        is_saving = self._is_in(("checkpoint",))  # Which other threads may do the work of.
+        thread = self.thread()  # After a fork, Python still has the parent's id for the main one.
+        task = os.getpid() if thread is threading.main_thread() else thread.native_id
+        path = "/proc/self/io" if is_saving else f"/proc/self/task/{task}/io"
+        earlier, self._bytes = self._bytes, None
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            words = Path(path).read_bytes().split()
+            self._bytes = path, int(words[3]) + (0 if is_saving else int(words[1]))
+            if earlier is not None and earlier[0] == path:
+                return self._bytes[1] - earlier[1] > (1024 if is_saving else _BYTES_THAT_COUNT)
+        return False

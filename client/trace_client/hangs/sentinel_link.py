@@ -1,0 +1,82 @@
+"""Starts the sentinel, and keeps telling it that this process's threads still get to run.
+
+While a call holds the interpreter lock no thread here can send anything. The sentinel is a small
+process that then has `faulthandler` dump the stacks, which needs no lock, and sends them itself.
+It asks by a signal, because `dump_traceback_later` has one timer, which is the program's to use.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from trace_client.sigterm import is_handled
+
+_PROGRAM = Path(__file__).with_name("sentinel.py")
+_NOT_HANDED_ON = ("PYTHONPATH", "TRACE_COLLECTOR_URL")
+
+
+class SentinelLink:
+    """Belongs to the thread that creates it. Only that one is signalled, so none of the program's
+    system calls is interrupted."""
+
+    def __init__(self) -> None:
+        self._pipe: int | None = None
+        self._was_started = False
+        self._briefing: dict[str, Any] | None = None
+
+    def pulse(self, briefing: dict[str, Any] | None) -> None:
+        if briefing is not None and not self._was_started:
+            self._was_started = True
+            self._start()
+        if (pipe := self._pipe) is None:
+            return
+        line = b".\n" if briefing == self._briefing else json.dumps(briefing).encode() + b"\n"
+        try:
+            if os.write(pipe, line) == len(line):
+                self._briefing = briefing
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        pipe, self._pipe, self._was_started = self._pipe, None, True
+        if pipe is not None:
+            if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+                faulthandler.unregister(signal.SIGURG)
+            with contextlib.suppress(OSError):
+                os.close(pipe)
+
+    def _start(self) -> None:
+        is_python = Path(sys.executable or "").name.startswith("python")
+        # By default this signal is ignored, so a stray one can do no harm.
+        if sys.platform != "linux" or not is_python or is_handled(signal.SIGURG):
+            return
+        # Should the sentinel die, writing to it must not end a program that has asked for that.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        reader, self._pipe = os.pipe()
+        os.set_blocking(self._pipe, False)
+        faulthandler.register(signal.SIGURG, file=self._pipe, all_threads=True)
+        search_path = [str(Path(__file__).parents[2]), *map(str, sys.path)]
+        first_line = [os.getpid(), threading.get_native_id(), search_path]
+        try:
+            os.write(self._pipe, json.dumps(first_line).encode() + b"\n")
+            subprocess.run(  # This returns at once: the sentinel forks, so as to be nobody's child.
+                [sys.executable, "-S", _PROGRAM],
+                stdin=reader,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={
+                    name: v for name, v in os.environ.copy().items() if name not in _NOT_HANDED_ON
+                },
+                start_new_session=True,
+            )
+        finally:
+            os.close(reader)

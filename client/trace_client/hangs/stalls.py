@@ -1,0 +1,89 @@
+"""Describes a process that stands still: its stacks, its collectives, and whether it is idle."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from trace_client import launchers, process_group, stacks
+from trace_client.hangs.progress import Progress
+from trace_client.lanes import SITE
+from trace_client.phase_clock import COMMUNICATION, NAMES
+from trace_client.stacks import Line
+from trace_client.values import text
+
+if TYPE_CHECKING:
+    from trace_client.recorder import Recorder
+
+MAX_THREADS = 16
+_OWN_THREADS = "trace-"
+# These wait for all ranks without being collectives.
+_RENDEZVOUS = ("init_process_group", "new_group", "destroy_process_group")
+_SERVING = ("serve_forever", "run_forever", "accept")
+_RUNNING_A_CELL = ("run_code", "runcode")
+
+
+def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
+    trainer, innermost = progress.thread(), sys._current_frames()
+    others = [
+        thread
+        for thread in threading.enumerate()
+        if thread is not trainer and not thread.name.startswith(_OWN_THREADS)
+    ]
+    threads = [trainer, *others][:MAX_THREADS]
+    frames = [stacks.frames_of(innermost.get(thread.ident or 0)) for thread in threads]
+    lines = [stacks.lines_of((frame, frame.f_lineno) for frame in each) for each in frames]
+    phase = recorder.training_clock().phase
+    positions = recorder.in_flight.positions(phase == COMMUNICATION)
+    if rendezvous := _rendezvous(lines[0], progress.last_ns):
+        phase, positions = COMMUNICATION, [rendezvous, *positions]
+    is_idle = _is_idle(recorder, lines[0])
+    return {
+        "since_ns": progress.last_ns,
+        "limit_ns": progress.limit_ns,
+        "activity": "waiting" if phase == COMMUNICATION else "idle" if is_idle else "busy",
+        "phase": NAMES[phase],
+        "module": stacks.innermost_module(frames[0]),
+        "line": stacks.program_line(lines[0]),
+        "threads": [
+            {"name": text(thread.name), "stack": stacks.as_text(each)}
+            for thread, each in zip(threads, lines, strict=True)
+        ],
+        "positions": positions,
+    }
+
+
+def _rendezvous(lines: list[Line], since: int) -> dict[str, Any] | None:
+    calls = (name for file, _, name in lines if file.endswith("distributed_c10d.py"))
+    call = next((name for name in calls if name in _RENDEZVOUS), None)
+    placement = process_group.placement() or launchers.placement(os.environ)
+    if call is None or placement is None or (placement.world_size or 1) < 2:
+        return None
+    return {
+        "group": call,
+        "ranks": f"0-{(placement.world_size or 1) - 1}",
+        "entered": 1,
+        "op": call,
+        "seq": 1,
+        "start_ns": since,
+        "waiting": True,
+    }
+
+
+def _is_idle(recorder: Recorder, lines: list[Line]) -> bool:
+    """Whether the process has nothing to do, as a notebook between cells or a quiet server."""
+    functions = {function for _, _, function in lines}
+    lanes = (
+        recorder.lanes() if recorder.steps.training_lane is None else [recorder.steps.training_lane]
+    )
+    categories = {frame[SITE].category for lane in lanes for frame in lane.stack[1:]}
+    if categories - {"user"}:
+        return False
+    if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+        return not categories or functions.isdisjoint(_RUNNING_A_CELL)
+    is_in_python = bool(lines) and stacks.program_line(lines) != f"{lines[-1][0]}:{lines[-1][1]}"
+    if is_in_python and lines[-1][2] in ("select", "accept") and not functions.isdisjoint(_SERVING):
+        return True
+    return not (categories or recorder.steps.has_gradients)

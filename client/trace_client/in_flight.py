@@ -1,0 +1,140 @@
+"""The collectives that a process has entered and not yet seen finish."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
+
+from trace_client.lanes import NO_READING, Frame, Lane, Site
+from trace_client.values import with_error
+
+if TYPE_CHECKING:
+    from trace_client.recorder import Recorder
+
+_MAX_IN_FLIGHT = 4096
+_MAX_SHOWN = 16
+_MAX_REMEMBERED_KINDS = 1024
+_MAX_POSITIONS = 256
+
+
+class Channel:
+    """Where all members number operations alike: a group, or one sender to one receiver."""
+
+    __slots__ = ("args", "count", "group", "kinds", "latest", "ranks")
+
+    def __init__(self, group: str, ranks: str, count: int) -> None:
+        self.group = group
+        self.ranks = ranks
+        self.args = f'"group":{json.dumps(group)},"ranks":"{ranks}"'
+        self.count = count
+        self.kinds: set[tuple[Site, int]] = set()
+        self.latest: Collective | None = None
+
+
+class Collective:
+    __slots__ = (
+        *("bytes", "channel", "failed", "is_new", "on_device", "seq"),
+        *("site", "start", "step", "work"),
+    )
+
+    def __init__(self, site: Site, size: int, step: int, start: int, on_device: bool) -> None:
+        self.site = site
+        self.bytes = size
+        self.step = step
+        self.start = start
+        self.on_device = on_device
+        self.channel: Channel | None = None  # A receive from any rank learns it at the end.
+        self.seq = 0
+        self.is_new = self.failed = False
+        # Returns torch's handle, or None once the program has dropped it.
+        self.work: Callable[[], Any] | None = None
+
+    def enter(self, channel: Channel) -> None:
+        channel.count += 1
+        self.channel, self.seq, channel.latest = channel, channel.count, self
+        kind = (self.site, self.bytes)
+        if kind not in channel.kinds and len(channel.kinds) < _MAX_REMEMBERED_KINDS:
+            self.is_new = True
+            channel.kinds.add(kind)
+
+    def args(self, more: str = "") -> str:
+        where = f'{self.channel.args},"seq":{self.seq},' if self.channel else ""
+        return f'{{{where}"bytes":{self.bytes}{more}}}'
+
+
+class InFlight:
+    """They overlap each other and the step, so each gets its lane when its end is known."""
+
+    def __init__(self, recorder: Recorder, lane: Lane) -> None:
+        self._recorder = recorder
+        self._lane = lane
+        self.pending: dict[Collective, None] = {}  # Oldest first.
+        self.channels: dict[Channel, None] = {}
+        self.awaited: Collective | None = None
+
+    def add(self, collective: Collective) -> None:
+        self.pending[collective] = None
+        if collective.channel is not None:
+            self.channels[collective.channel] = None
+        if len(self.pending) > _MAX_IN_FLIGHT:
+            self.finish(next(iter(self.pending)), perf_counter_ns(), overlapped=True)
+
+    def finish(
+        self,
+        collective: Collective,
+        end: int,
+        error: type[BaseException] | None = None,
+        *,
+        overlapped: bool = False,
+    ) -> None:
+        """`overlapped` means that nothing waited for it, so it ended at some time before `end`."""
+        with self._recorder.lock:
+            if self.pending.pop(collective, True):
+                return
+            collective.work, collective.failed = None, error is not None
+            args = collective.args(',"overlapped":true' if overlapped else "")
+            start = min(collective.start, end)
+            lane = self._recorder.side_lane(start, end, "collectives")
+            frame = _frame(collective, start, with_error(args, error) if error else args)
+            lane.stack.append(frame)
+            lane.close(frame, end)
+
+    def open_spans(self) -> list[tuple[Lane, int, Frame]]:
+        oldest = list(self.pending)[:_MAX_SHOWN]
+        oldest.sort(key=lambda collective: collective.start)
+        return [
+            (self._lane, depth, _frame(collective, collective.start, collective.args()))
+            for depth, collective in enumerate(oldest)
+        ]
+
+    def positions(self, is_waiting: bool) -> list[dict[str, Any]]:
+        """Say for each channel how far this rank has come, and whether it is held up there."""
+        awaited, held_up = self.awaited, {}
+        for collective in list(self.pending)[::-1]:
+            # A host runs ahead of its device, and so blocks anywhere but in the collective.
+            if collective.on_device or (is_waiting and awaited in (None, collective)):
+                held_up[collective.channel] = collective
+        found = []
+        for channel in list(self.channels):
+            if (latest := channel.latest) is not None:
+                shown = held_up.get(channel, latest)
+                found.append(
+                    {
+                        "group": channel.group,
+                        "ranks": channel.ranks,
+                        "entered": channel.count,
+                        "op": shown.site.name,
+                        "seq": shown.seq,
+                        "bytes": shown.bytes,
+                        "start_ns": shown.start,
+                        "waiting": channel in held_up or latest.failed,
+                        "is_new": shown.is_new,
+                    }
+                )
+        return sorted(found, key=lambda position: not position["waiting"])[:_MAX_POSITIONS]
+
+
+def _frame(collective: Collective, start: int, args: str) -> Frame:
+    return [collective.site, start, 0, collective.step, args, NO_READING, 0]

@@ -1,0 +1,67 @@
+"""Each rank's part in each collective."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
+from trace_collector.errors import TooLarge
+from trace_collector.model.matching import match
+from trace_collector.model.rollups import COLLECTIVES
+from trace_collector.model.tables import SPANS, values
+from trace_collector.store.reading import RunView
+
+_MAX_PARTS = 2_000_000
+
+
+class Part(OfRank):
+    op: str
+    group: str = Field(description="Torch's name for it; for a transfer, with `:sender>receiver`")
+    members: str = Field(description="Ranks, as in `0,5`, `0-3`, or `0-24:8` for every eighth")
+    seq: int
+    bytes: int
+    step: int | None
+    start_ns: int
+    dur_ns: int
+    wait_ns: int | None = Field(description="Until the last member came; null unless all are here")
+    transfer_ns: int | None = Field(description="The rest of `dur_ns`")
+    last_rank: int | None
+    overlapped: bool = Field(description="Nothing waited for it, so it may have ended sooner")
+    unfinished: bool
+
+
+class Collectives(Paged):
+    collectives: list[Part]
+
+
+def collectives(view: RunView, page: Page) -> Collectives:
+    """Parts are matched with those of all ranks, whichever ranks are asked for."""
+    narrowed = view.filters.ranks is not None or view.filters.role is not None
+    everyone = view.again(replace(view.filters, ranks=None, role=None)) if narrowed else view
+    parts, count = [COLLECTIVES.compute(SPANS.empty_table(), None)], 0
+    for part in everyone.rollups(COLLECTIVES, with_open_spans=True):
+        parts.append(part)
+        if (count := count + len(part)) > _MAX_PARTS:
+            raise TooLarge(
+                f"there are over {_MAX_PARTS:,} to match; ask for fewer steps or less time"
+            )
+    matched = match(pa.concat_tables(parts), everyone.all_streams)
+    table, streams = matched.parts, {stream.number: stream for stream in everyone.all_streams}
+    table = table.append_column("wait_ns", pa.array(matched.wait_ns, mask=~matched.is_whole))
+    table = table.append_column("last", [values(table, "stream")[matched.last]])
+    order = np.lexsort((matched.collective, values(table, "start_ns")[matched.last]))
+    table = table.take(order[view.selection.stream_mask(table)[order]])
+    found = []
+    for row in page.of_table(table):
+        is_whole = row["wait_ns"] is not None
+        derived = {
+            "members": row["ranks"],
+            "step": row["step"] if row["step"] >= 0 else None,
+            "start_ns": row["start_ns"] - view.origin_ns,
+            "transfer_ns": row["dur_ns"] - row["wait_ns"] if is_whole else None,
+            "last_rank": streams[row["last"]].rank if is_whole else None,
+        }
+        found.append(Part(**of_rank(streams[row["stream"]]), **row | derived))
+    return Collectives(collectives=found, total=len(table))

@@ -1,0 +1,213 @@
+"""Sorts ranks into those that wait for each other, and among them those that do the same work."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from trace_collector.analysis.diagnosis import wording
+from trace_collector.analysis.diagnosis.case import Case
+from trace_collector.analysis.diagnosis.findings import Pace
+from trace_collector.analysis.steps import Phases, TimedOn
+from trace_collector.model import ranges, tables
+from trace_collector.model.rollups import COLLECTIVES
+from trace_collector.model.runs import Stream
+from trace_collector.model.tables import PHASES, Ints, Mask, values
+from trace_collector.model.worlds import connected, members, worlds
+
+Matrix = npt.NDArray[np.float64]  # A row for each step, a column for each rank.
+
+WARM_UP_STEPS = 2
+MIN_STEPS = 5
+_MAX_CELLS = 2_000_000
+_STEPS_SAMPLED = 5
+_STAGE_NAMES = ("pp", "pipe", "pipeline", "pipeline_parallel", "stage")
+_RING_NAMES = ("cp", "sp", "context", "sequence")
+_SIZED_ALIKE = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+@dataclass
+class Cohort:
+    """Ranks of one role and attempt that wait for each other, and the steps that all finished."""
+
+    streams: list[Stream]
+    steps: Ints
+    stages: Ints
+    peers: list[Ints]  # The columns of each set of ranks that do the same work.
+    _table: pa.Table  # By rank, and then by step.
+
+    def __getitem__(self, column: str) -> Matrix:
+        cells = values(self._table, column).astype(np.float64)
+        return cells.reshape(len(self.streams), len(self.steps)).T
+
+    @property
+    def role(self) -> str:
+        return self.streams[0].role
+
+    @cached_property
+    def timed_on(self) -> TimedOn:
+        return "device" if self["on_device"].mean() > 0.5 else "host"
+
+    @cached_property
+    def step_ns(self) -> Matrix:
+        duration: Matrix = np.median(self["dur_ns"], axis=1)
+        return duration
+
+    @cached_property
+    def starved_ns(self) -> Matrix:
+        """On a device, a host that waits for a processor need not have held anything up."""
+        return self["starved_ns"] * (1 - self["on_device"])
+
+    @cached_property
+    def is_ordinary(self) -> Mask:
+        """Steps without an evaluation or a checkpoint, unless most have one."""
+        ordinary = np.ones(len(self.steps), bool)
+        for column in ("checkpoint_ns", "evaluation_ns"):
+            has_it = (self[column] > 0).any(axis=1)
+            if has_it.mean() <= 0.5:
+                ordinary &= ~has_it
+        return ordinary
+
+    def pace(self) -> Pace:
+        phases = {phase: round(self[f"{phase}_ns"].mean()) for phase in PHASES}
+        return Pace(
+            role=self.role,
+            attempt=self.streams[0].attempt,
+            ranks=[stream.rank for stream in self.streams],
+            step_count=len(self.steps),
+            mean_step_ns=sum(phases.values()),
+            phases=Phases(**phases),
+            timed_on=self.timed_on,
+        )
+
+    def window(self, first_row: int, last_row: int) -> tuple[int, int]:
+        rows = np.arange(len(self.streams)) * len(self.steps)
+        start, duration = values(self._table, "start_ns"), values(self._table, "dur_ns")
+        return int(start[rows + first_row].min()), int((start + duration)[rows + last_row].max())
+
+
+def cohorts(case: Case) -> Iterator[Cohort]:
+    for world in worlds(case.view.streams):
+        by_role = defaultdict(list)
+        for stream in world.values():
+            by_role[stream.role].append(stream)
+        for streams in by_role.values():
+            yield from _of_role(case, streams)
+
+
+def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
+    steps = {stream.rank: _after_warm_up(case.steps_of(stream)) for stream in streams}
+    most = max(map(len, steps.values()))
+    enough = [stream for stream in streams if len(steps[stream.rank]) >= max(most // 4, MIN_STEPS)]
+    if few := [
+        stream.rank for stream in streams if len(steps[stream.rank]) < max(most // 4, MIN_STEPS)
+    ]:
+        _note_too_few(case, few, streams[0])
+    if not enough:
+        return
+    common = _common_steps([steps[stream.rank] for stream in enough])
+    habits = _Habits(case, enough, common)
+    for ranks in habits.waiting_for_each_other():
+        members_ = [stream for stream in enough if stream.rank in ranks]
+        shared = _common_steps([steps[stream.rank] for stream in members_])
+        if len(shared) < MIN_STEPS:
+            _note_too_few(case, sorted(ranks), streams[0])
+            continue
+        if len(shared) > (limit := max(_MAX_CELLS // len(members_), MIN_STEPS)):
+            shared = shared[-limit:]
+            case.note(f"Speed is judged from step {shared[0]:,} on; steps= asks for others.")
+        own = (steps[stream.rank] for stream in members_)
+        table = tables.concat(
+            [each.take(np.searchsorted(values(each, "step"), shared)) for each in own]
+        )
+        stages = habits.stages(members_)
+        peers = defaultdict(list)
+        for column, stream in enumerate(members_):
+            peers[stages[column], habits.bytes_per_step[stream.rank]].append(column)
+        yield Cohort(members_, shared, stages, [np.array(each) for each in peers.values()], table)
+
+
+def _note_too_few(case: Case, ranks: list[int], like: Stream) -> None:
+    attempt = f" in attempt {like.attempt}" if any(s.attempt for s in case.view.all_streams) else ""
+    who = wording.ranks(ranks, like.role) + attempt
+    case.note(
+        f"There is too little data to judge the speed of {who}: "
+        f"that takes {WARM_UP_STEPS + MIN_STEPS} finished steps in common with the other ranks."
+    )
+
+
+def _after_warm_up(steps: pa.Table) -> pa.Table:
+    """Where a number was used twice, the later step counts."""
+    numbers = values(steps, "step")
+    is_latest = np.append(numbers[1:] != numbers[:-1], True)[: len(numbers)]
+    is_latest[np.argsort(values(steps, "start_ns"))[:WARM_UP_STEPS]] = False
+    return steps.filter(is_latest)
+
+
+def _common_steps(steps: list[pa.Table]) -> Ints:
+    numbers, counts = np.unique(
+        np.concatenate([values(each, "step") for each in steps]), return_counts=True
+    )
+    common: Ints = numbers[counts == len(steps)]
+    return common
+
+
+class _Habits:
+    """The collectives that each rank has in most of a few steps from across the run."""
+
+    def __init__(self, case: Case, streams: list[Stream], steps: Ints) -> None:
+        self._ranks = {stream.rank for stream in streams}
+        self._groups: set[str] = set()
+        self._transfers: set[str] = set()
+        self.bytes_per_step: defaultdict[int, int] = defaultdict(int)
+        if len(streams) < 2 or not len(steps):
+            return
+        sampled = np.unique(
+            steps[np.linspace(0, len(steps) - 1, _STEPS_SAMPLED).astype(int)]
+        ).tolist()
+        view = case.narrowed(streams, steps=ranges.merged((step, step) for step in sampled))
+        rank_of = {stream.number: stream.rank for stream in streams}
+        for row in _per_step(view.whole_rollup(COLLECTIVES)):
+            if row["stream"] in rank_of and row["step_count"] > len(sampled) / 2:
+                (self._transfers if row["op"] in ("send", "recv") else self._groups).add(
+                    row["ranks"]
+                )
+                if row["op"] in _SIZED_ALIKE:
+                    self.bytes_per_step[rank_of[row["stream"]]] += row["bytes_sum_min"]
+
+    def waiting_for_each_other(self) -> list[set[int]]:
+        links = [
+            self._ranks.intersection(members(group)) for group in self._groups | self._transfers
+        ]
+        found = connected(link for link in links if len(link) > 1)
+        # Ranks that show no collective may use a library whose calls cannot be seen.
+        rest = self._ranks.difference(*found)
+        return sorted([*found, rest] if rest else found, key=min)
+
+    def stages(self, streams: list[Stream]) -> Ints:
+        """The layout decides. Without one, ranks that always send to each other are stages."""
+        layouts = [
+            {k.lower(): v for k, v in (s.details.get("layout") or {}).items()} for s in streams
+        ]
+        for name in _STAGE_NAMES:
+            if all(name in layout for layout in layouts):
+                return np.array([layout[name] for layout in layouts])
+        is_ring = all(not layout.keys().isdisjoint(_RING_NAMES) for layout in layouts)
+        chains = [] if is_ring else connected(map(members, self._transfers))
+        stage_of = {rank: stage for chain in chains for stage, rank in enumerate(sorted(chain))}
+        return np.array([stage_of.get(stream.rank, 0) for stream in streams])
+
+
+def _per_step(parts: pa.Table) -> list[dict[str, Any]]:
+    keys = ["stream", "ranks", "op"]
+    each_step = parts.group_by([*keys, "step"], use_threads=False).aggregate([("bytes", "sum")])
+    totals = each_step.group_by(keys, use_threads=False).aggregate(
+        [("step", "count"), ("bytes_sum", "min")]
+    )
+    rows: list[dict[str, Any]] = totals.to_pylist()
+    return rows

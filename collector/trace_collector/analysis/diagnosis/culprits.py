@@ -1,0 +1,138 @@
+"""Finds what slow steps spend their extra time on: the phase, and in it the module or span."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trace_collector.analysis.diagnosis import wording
+from trace_collector.analysis.diagnosis.case import Case
+from trace_collector.analysis.diagnosis.cohorts import Cohort
+from trace_collector.model import ranges, tables
+from trace_collector.model.tables import COLLECTIVE_CATEGORY, DEVICE_CATEGORY, Mask, values
+
+_MAX_RANKS, _MAX_STEPS = 4, 12
+# The share of the extra time that a cause must explain.
+_MOST = 0.55
+_INTERRUPTIONS = {
+    "gc_ns": ("gc", "Python's garbage collection"),
+    "compile_ns": ("compile", "compilation"),
+    "checkpoint_ns": ("checkpoint", "saving checkpoints"),
+}
+_NO_PLACE = ("step", "forward", "backward", "communication", "gc")
+
+# A module's path or None, and a span's name.
+_Site = tuple[str | None, str]
+
+
+@dataclass(frozen=True)
+class Culprit:
+    where: str | None
+    text: str  # Follows "in".
+    # How many times as long as usual it takes, where that is known.
+    ratio: float = 0.0
+
+
+def locate(
+    case: Case, cohort: Cohort, phase: str, slow: Mask, usual: Mask, extra_ns: float
+) -> Culprit:
+    """`slow` and `usual` pick cells of the cohort. The slow ones take `extra_ns` longer."""
+    for column, (where, text) in _INTERRUPTIONS.items():
+        if cohort[column][slow].mean() - np.median(cohort[column][usual]) > _MOST * extra_ns:
+            return Culprit(where, f"{text}, during {_during(phase)}")
+    if phase == "data":
+        return Culprit("data", "waiting for data")
+    if phase == "communication":
+        return Culprit(None, "communication")
+    if phase in ("forward", "backward"):
+        detailed = cohort["detailed"] > 0
+        slow, usual = slow & detailed, usual & detailed
+        if not (slow.any() and usual.any()):
+            advice = (
+                "no slow step has module spans to compare; TRACE_DETAIL=full would name the module"
+            )
+            return Culprit(None, f"{phase} ({advice})")
+    now, before = _self_times(case, cohort, slow, phase), _self_times(case, cohort, usual, phase)
+    usual_ns = defaultdict(float, {site: float(np.median(times)) for site, times in before.items()})
+    extra = {site: float(np.median(times)) - usual_ns[site] for site, times in now.items()}
+    # These few steps may be slower or faster than the average slow one.
+    phases = cohort["dur_ns"] - cohort["communication_ns"]
+    extra_ns = min(
+        extra_ns, max(float(np.median(phases[slow]) - np.median(phases[usual])), extra_ns / 2)
+    )
+    return _innermost(extra, usual_ns, _MOST * extra_ns, phase) or Culprit(
+        None,
+        _during(phase) if phase in ("other", "optimizer") else f"{phase}, and in no one module",
+    )
+
+
+def _during(phase: str) -> str:
+    return {
+        "other": "code outside the model",
+        "optimizer": "the optimizer",
+        "data": "data loading",
+    }.get(phase, phase)
+
+
+def _innermost(
+    extra: dict[_Site, float], usual: dict[_Site, float], needed: float, phase: str
+) -> Culprit | None:
+    by_path: defaultdict[str, list[_Site]] = defaultdict(list)
+    for site in extra:
+        parts = site[0].split(".") if site[0] else []
+        for depth in range(len(parts)):
+            by_path[".".join(parts[: depth + 1])].append(site)
+
+    def culprit(where: str, text: str, sites: list[_Site]) -> Culprit:
+        return Culprit(
+            where, text, 1 + sum(extra[s] for s in sites) / max(sum(usual[s] for s in sites), 1)
+        )
+
+    best = max(extra, key=extra.__getitem__, default=None)
+    if best is not None and not best[0] and extra[best] > needed:
+        path, name = best
+        return culprit(name, f"the span {name}" if path is None else f"{name} itself", [best])
+    enough = [path for path, sites in by_path.items() if sum(map(extra.get, sites)) > needed]  # type: ignore[arg-type]
+    path = max(
+        enough,
+        key=lambda path: (path.count("."), sum(extra[s] for s in by_path[path])),
+        default=None,
+    )
+    if path is None:
+        return None
+    return culprit(path, f"the {phase} of {wording.module(path)}", by_path[path])
+
+
+def _self_times(case: Case, cohort: Cohort, cells: Mask, phase: str) -> dict[_Site, list[int]]:
+    """Return each site's self time in each of a few of the cells."""
+    columns = np.argsort(-cells.sum(axis=0), kind="stable")[:_MAX_RANKS]
+    chosen = [
+        (cohort.streams[column].number, int(cohort.steps[row]))
+        for column in columns
+        for row in np.flatnonzero(cells[:, column])[-_MAX_STEPS:]
+    ]
+    view = case.narrowed(
+        [cohort.streams[column] for column in columns],
+        steps=ranges.merged((step, step) for _, step in chosen),
+    )
+    # The user's own spans have no device time.
+    on_device = cohort.timed_on == "device" and phase != "other"
+    places = {cell: place for place, cell in enumerate(chosen)}
+    times: defaultdict[_Site, list[int]] = defaultdict(lambda: [0] * len(chosen))
+    for spans in view.spans(["category", "name", "module", "children_ns"]):
+        for row in _by_site(spans).to_pylist():
+            place = places.get((row["stream"], row["step"]))
+            is_wanted = (row["category"] == DEVICE_CATEGORY) == on_device and row[
+                "name"
+            ] not in _NO_PLACE
+            if place is not None and is_wanted and row["category"] != COLLECTIVE_CATEGORY:
+                times[row["module"], row["name"]][place] += row["self_ns_sum"]
+    return times
+
+
+def _by_site(spans: pa.Table) -> pa.Table:
+    keys = ["stream", "step", "category", "name", "module"]
+    own = values(spans, "dur_ns") - values(spans, "children_ns")
+    table = tables.with_plain_text(spans.select(keys)).append_column("self_ns", [own])
+    return table.group_by(keys, use_threads=False).aggregate([("self_ns", "sum")])

@@ -1,0 +1,98 @@
+"""Runs every check, and puts the worst finding first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+from trace_collector.analysis.diagnosis import (
+    cohorts,
+    goodput,
+    hangs,
+    leaks,
+    pipelines,
+    slowdowns,
+    stragglers,
+)
+from trace_collector.analysis.diagnosis.case import Case
+from trace_collector.analysis.diagnosis.deaths import Deaths
+from trace_collector.analysis.diagnosis.findings import Diagnosis, Finding, Kind, Severity
+from trace_collector.model import ranges
+from trace_collector.model.runs import Stream
+from trace_collector.model.selection import Filters
+from trace_collector.model.status import run_status
+from trace_collector.model.worlds import worlds
+from trace_collector.store.reading import RunView
+
+
+def diagnose(view: RunView) -> Diagnosis:
+    """A filter on ranks only picks findings, since each rank is judged by its peers."""
+    filters = view.filters
+    case = Case(view if filters.ranks is None else view.again(replace(filters, ranks=None)))
+    is_whole = replace(filters, ranks=None, role=None) == Filters()
+    whole = case if is_whole else Case(view.again(Filters(role=filters.role)))
+    attempts = goodput.attempts(whole)
+    findings, described, paces = [], [], []
+    for world in worlds(view.all_streams):
+        for finding in _failures(case, world):
+            cost = goodput.cost_of_failure(attempts, finding.attempt) * (
+                finding.severity == "critical"
+            )
+            findings.append(finding.model_copy(update={"cost_fraction": cost}))
+    for world in worlds(case.view.streams):
+        findings += leaks.find(case, world)
+    for cohort in cohorts.cohorts(case):
+        paces.append(cohort.pace())
+        slow = list(stragglers.find(case, cohort))
+        findings += [
+            *slow,
+            *slowdowns.input_bound(case, cohort),
+            *slowdowns.regression(case, cohort, slow),
+        ]
+        if pipeline := pipelines.describe(cohort):
+            described.append(pipeline)
+            findings += pipelines.imbalance(case, cohort, pipeline)
+    shown = (
+        [each for each in attempts if filters.attempt in (None, each.attempt)]
+        if view.streams
+        else []
+    )
+    wanted = [finding for finding in findings if view.streams and _is_wanted(finding, filters)]
+    return Diagnosis(
+        status=run_status(view.all_streams),
+        findings=sorted(wanted, key=_badness),
+        notes=list(dict.fromkeys(case.notes + whole.notes)) if view.streams else [],
+        attempts=shown,
+        goodput=goodput.overall(shown),
+        paces=paces if view.streams else [],
+        pipelines=described if view.streams else [],
+    )
+
+
+def _failures(case: Case, world: dict[int, Stream]) -> Iterator[Finding]:
+    deaths = Deaths(case, world)
+    hung: set[int] = set()
+    for finding in hangs.find(case, world, deaths.timed_out_ns):
+        hung.update(finding.ranks, getattr(finding.evidence, "waiting_ranks", ()))
+        yield finding
+    yield from deaths.findings(hung)
+
+
+def _is_wanted(finding: Finding, filters: Filters) -> bool:
+    picked = filters.ranks
+    return (
+        filters.role in (None, finding.role)
+        and filters.attempt in (None, finding.attempt)
+        and (
+            not (picked and finding.ranks) or any(ranges.contains(picked, r) for r in finding.ranks)
+        )
+    )
+
+
+def _badness(finding: Finding) -> tuple[int, int, float, int]:
+    severity, kind = get_args(Severity).index(finding.severity), get_args(Kind).index(finding.kind)
+    return (
+        severity,
+        -finding.attempt,
+        0 if finding.severity == "critical" else -finding.cost_fraction,
+        kind,
+    )

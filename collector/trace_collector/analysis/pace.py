@@ -1,0 +1,26 @@
+"""How fast a live run is going now."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trace_collector.analysis.steps import step_table
+from trace_collector.model.tables import PHASES, values
+from trace_collector.store.reading import RunView
+
+
+@dataclass(frozen=True)
+class Pace:
+    step: int
+    step_ns: float
+    phase_shares: dict[str, float]
+
+
+def pace(view: RunView) -> Pace | None:
+    """Return the mean over all ranks' steps in the view, if it has any."""
+    steps = step_table(view)
+    total = values(steps, "dur_ns").sum(dtype=np.float64)
+    if not total:
+        return None
+    shares = {p: float(values(steps, f"{p}_ns").sum(dtype=np.float64) / total) for p in PHASES}
+    return Pace(int(values(steps, "step").max()), float(total / len(steps)), shares)

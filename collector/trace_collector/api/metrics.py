@@ -1,0 +1,112 @@
+"""Prometheus metrics. No label is a rank and few runs have any, so their number is bounded."""
+
+import contextlib
+from collections import Counter as Tally
+from collections.abc import Iterator
+from typing import get_args
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from trace_collector.analysis.pace import pace
+from trace_collector.errors import NotFound, Unavailable
+from trace_collector.model.runs import Status
+from trace_collector.model.selection import Filters
+from trace_collector.store.store import Store
+from trace_collector.store.writes import BatchWrite
+
+router = APIRouter(tags=["metrics"])
+
+_PREFIX = "trace_collector"
+_MAX_RUNS = 20
+_ACTIVE_NS = 300 * 10**9
+_RECENT_NS = 60 * 10**9
+_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.registry = registry = CollectorRegistry(auto_describe=False)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, _PREFIX, registry=registry)
+
+        self._batches = counter("batches", "Batches acknowledged", "outcome")
+        self._spans = counter("spans", "Spans stored from batches")
+        self._bytes = counter("batch_bytes", "Bytes of batches stored")
+        self.refusals = counter("refusals", "Requests answered with an error", "status")
+        self.webhook_posts = counter("webhook_posts", "Posts to the webhook", "outcome")
+        self._latency = Histogram(
+            "batch_seconds", "From a batch's arrival to its commit", (), _PREFIX, registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def count_batch(self, write: BatchWrite, was_new: bool, elapsed_ns: int) -> None:
+        self._batches.labels("stored" if was_new else "duplicate").inc()
+        self._latency.observe(max(elapsed_ns, 0) / 1e9)
+        if was_new:
+            self._spans.inc(write.payload.span_count)
+            self._bytes.inc(len(write.payload.body))
+
+    def collect(self) -> Iterator[Metric]:
+        stored: list[Metric] = []
+        with contextlib.suppress(Unavailable):  # The metrics are needed most when it is down.
+            stored = [*self._storage(), *self._runs()]
+        yield _gauge("database_up", "Whether the database answers", value=bool(stored))
+        yield from stored
+
+    def _storage(self) -> Iterator[Metric]:
+        rows, failing = self._store.sealer.backlog()
+        yield _gauge("unsealed_batches", "Batches that wait to be sealed into blocks", value=rows)
+        yield _gauge(
+            "unsealable_runs", "Runs whose sealing failed in the last minute", value=failing
+        )
+
+    def _runs(self) -> Iterator[Metric]:
+        step = _gauge("run_step", "The latest finished step", ["run"])
+        seconds = _gauge("run_step_seconds", "The mean step of the run's last minute", ["run"])
+        shares = _gauge("run_phase_ratio", "Each phase's share of those steps", ["run", "phase"])
+        ranks = _gauge("run_ranks", "Ranks of the latest attempt", ["run", "status"])
+        dropped = _gauge("run_dropped_events", "Events that clients could not deliver", ["run"])
+        for run in self._store.active_runs(_ACTIVE_NS, _MAX_RUNS):
+            try:
+                view = self._store.view(run, Filters(last_ns=_RECENT_NS))
+                recent = pace(view)
+            except NotFound:
+                continue
+            latest = max((stream.attempt for stream in view.streams), default=0)
+            statuses = Tally(s.status for s in view.streams if s.attempt == latest and not s.helper)
+            for status in get_args(Status):
+                ranks.add_metric([run, status], statuses[status])
+            dropped.add_metric([run], sum(stream.dropped_count for stream in view.streams))
+            if recent is not None:
+                step.add_metric([run], recent.step)
+                seconds.add_metric([run], recent.step_ns / 1e9)
+                for phase, share in recent.phase_shares.items():
+                    shares.add_metric([run, phase], share)
+        yield from (step, seconds, shares, ranks, dropped)
+
+
+def _gauge(
+    name: str, meaning: str, labels: list[str] | None = None, value: float | None = None
+) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"{_PREFIX}_{name}", meaning, value, labels)
+
+
+class _Exposition(Response):
+    media_type = _MEDIA_TYPE
+
+
+@router.get("/metrics", response_class=_Exposition)
+def get_metrics(request: Request) -> Response:
+    """Return the live runs' step times and phases, and the collector's health, for Prometheus."""
+    return _Exposition(generate_latest(request.app.state.metrics.registry))

@@ -1,0 +1,151 @@
+"""Works out, from where each rank says that it stands, whether a job hangs and on whom."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trace_collector.model.clocks import corrected
+from trace_collector.model.runs import Stream
+from trace_collector.model.worlds import connected, members
+
+Position = dict[str, Any]
+# A group's name and its ranks.
+_Group = tuple[str, str]
+Cause = Literal["absent", "elsewhere", "all_entered", "stuck", "dead"]
+
+_SAME_SIZE_ON_ALL = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+
+
+@dataclass
+class Hang:
+    """`absent`: the culprits never entered the collective. `elsewhere`: they entered another.
+    `stuck`: nobody waits for them. `dead`: those waited for have crashed or are lost."""
+
+    cause: Cause
+    culprits: list[int]
+    waiters: list[int] = field(default_factory=list)
+    awaited: Position | None = None
+    positions: dict[int, Position] = field(default_factory=dict)
+
+
+def is_overdue(stream: Stream) -> bool:
+    stall = stream.stall
+    if stall is None or stream.last_ns is None:
+        return False
+    return bool(stream.last_ns - corrected(stream, stall["since_ns"]) >= stall["limit_ns"])
+
+
+def find_hangs(world: dict[int, Stream], timed_out_ns: int | None = None) -> list[Hang]:
+    """`timed_out_ns` is when a collective gave up, which makes a pause of any length a hang."""
+    if not any(stream.stall for stream in world.values()):
+        return []
+    standing = _Standing(world, timed_out_ns)
+    hangs = [
+        hang
+        for ranks in connected(members(group[1]) for group in standing.waiting)
+        if (hang := standing.hang_among(ranks)) is not None
+    ]
+    explained = {rank for hang in hangs for rank in (*hang.culprits, *hang.waiters)}
+    waiters = {rank for waiting in standing.waiting.values() for rank in waiting}
+    has_progress = any(s.status == "running" and not is_overdue(s) for s in world.values())
+    stuck = [
+        rank
+        for rank, stream in world.items()
+        if rank not in explained and rank not in waiters and _is_stuck(stream, has_progress)
+    ]
+    return [*hangs, Hang("stuck", stuck)] if stuck else hangs
+
+
+def _is_stuck(stream: Stream, others_progress: bool) -> bool:
+    stall = stream.stall
+    if stall is None or not is_overdue(stream) or stall["activity"] == "idle":
+        return False
+    if stream.state == "failed" and stream.details.get("error"):
+        return False
+    # Outside the model it may be waiting for those others, by a file or a lock.
+    may_be_waiting = (
+        stall["phase"] in ("other", "communication") and not stall["holds_interpreter_lock"]
+    )
+    return not (others_progress and may_be_waiting)
+
+
+class _Standing:
+    def __init__(self, world: dict[int, Stream], timed_out_ns: int | None) -> None:
+        self._world = world
+        self._has_timed_out = timed_out_ns is not None
+        self._entered: defaultdict[_Group, dict[int, int]] = defaultdict(dict)
+        self.waiting: defaultdict[_Group, dict[int, Position]] = defaultdict(dict)
+        for rank, stream in world.items():
+            for position in stream.stall["positions"] if stream.stall else ():
+                group = position["group"], position["ranks"]
+                if (
+                    timed_out_ns is not None
+                    and corrected(stream, position["start_ns"]) > timed_out_ns
+                ):
+                    self._entered[group][rank] = position["seq"] - 1  # It came too late.
+                    continue
+                self._entered[group][rank] = position["entered"]
+                if position["waiting"] and rank in members(group[1]):
+                    self.waiting[group][rank] = position
+
+    def hang_among(self, ranks: set[int]) -> Hang | None:
+        groups = {group: each for group, each in self.waiting.items() if not ranks.isdisjoint(each)}
+        behind: set[int] = set()
+        blocked: dict[int, Position] = {}
+        for group, waiting in groups.items():
+            entered = {rank: self._entered[group].get(rank, 0) for rank in members(group[1])}
+            least, most = min(entered.values()), max(entered[rank] for rank in waiting)
+            behind.update(rank for rank, count in entered.items() if count < most)
+            blocked |= {rank: each for rank, each in waiting.items() if entered[rank] > least}
+        positions = {
+            rank: p for waiting in groups.values() for rank, p in waiting.items()
+        } | blocked
+        roots = sorted(behind - set(blocked))
+        known = [self._world[rank] for rank in roots if rank in self._world]
+        is_late = any(is_overdue(self._world[rank]) for rank in positions)
+        if not (self._has_timed_out or is_late or any(_is_stuck(s, False) for s in known)):
+            return None
+        if not roots:
+            return self._among_themselves(positions, is_cycle=bool(blocked))
+        dead = [stream for stream in known if _has_died(stream)]
+        if not (dead or self._has_timed_out) and any(map(_is_working, known)):
+            return None  # A long evaluation, say.
+        culprits = [stream.rank for stream in dead] or roots
+        waiters = sorted(set(positions) - set(culprits))
+        direct = (p for p in blocked.values() if not set(culprits).isdisjoint(members(p["ranks"])))
+        awaited = min(direct, key=lambda position: position["start_ns"], default=None)
+        return Hang("dead" if dead else "absent", culprits, waiters, awaited, positions)
+
+    def _among_themselves(self, positions: dict[int, Position], is_cycle: bool) -> Hang | None:
+        kinds = {rank: _kind(position) for rank, position in positions.items()}
+        counts, ranks = Counter(kinds.values()), sorted(positions)
+        activities = {(self._world[rank].stall or {})["activity"] for rank in ranks}
+        # What a device has queued shows as unfinished until its host next looks.
+        if not is_cycle and activities == {"idle"}:
+            return None
+        if not is_cycle and (len(counts) == 1 or activities != {"waiting"}):
+            return Hang("all_entered", [], ranks, positions[ranks[0]], positions)
+        # The odd ones out are to blame, and in a tie those that have never made this call before.
+        usualness = {rank: (counts[kinds[rank]], not positions[rank]["is_new"]) for rank in ranks}
+        most = max(usualness.values())
+        culprits = [rank for rank in ranks if usualness[rank] < most] or ranks
+        waiters = sorted(set(ranks) - set(culprits))
+        awaited = positions[waiters[0]] if waiters else None
+        return Hang("elsewhere", culprits, waiters, awaited, positions)
+
+
+def _kind(position: Position) -> tuple[Any, ...]:
+    op = "transfer" if position["op"] in ("send", "recv") else position["op"]
+    size = position["bytes"] if op in _SAME_SIZE_ON_ALL else 0
+    return position["group"], position["ranks"], op, size
+
+
+def _has_died(stream: Stream) -> bool:
+    """Whether it ended by a fault of its own, and not after it had begun to hang."""
+    error = stream.details.get("error")
+    has_crashed = stream.state == "failed" and error is not None and not error["is_from_peer"]
+    return has_crashed or (stream.status == "lost" and stream.stall is None)
+
+
+def _is_working(stream: Stream) -> bool:
+    return stream.state != "finished" and not is_overdue(stream)

@@ -1,0 +1,48 @@
+"""Whether each stream, and the run, is running, hung, lost or over."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from trace_collector.model.attempts import number_attempts
+from trace_collector.model.clocks import align
+from trace_collector.model.hangs import find_hangs
+from trace_collector.model.runs import SILENCE_NS, Status, Stream
+from trace_collector.model.worlds import worlds
+
+
+def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> None:
+    """Fill in what is not stored. A client last heard before `silent_before_ns` is lost."""
+    align(streams)
+    number_attempts(streams)
+    for stream in streams:
+        stream.status = _own_status(stream, now_ns, silent_before_ns)
+    if not any(stream.stall and stream.status == "running" for stream in streams):
+        return
+    for world in worlds(streams):
+        for hang in find_hangs(world):
+            for rank in (*hang.culprits, *hang.waiters):
+                if rank in world and world[rank].status == "running":
+                    world[rank].status = "hung"
+
+
+def _own_status(stream: Stream, now_ns: int, silent_before_ns: int) -> Status:
+    if stream.state != "running":
+        return "finished" if stream.state == "finished" else "failed"
+    if stream.source == "client":
+        return "lost" if stream.heard_ns < silent_before_ns else "running"
+    # Plain events have no way to say that they are over.
+    return "running" if now_ns - stream.heard_ns < SILENCE_NS else "finished"
+
+
+def run_status(streams: Sequence[Stream]) -> Status:
+    """A run is hung or running while any rank is; then its last attempt says how it ended."""
+    ranks = [stream for stream in streams if not stream.helper] or streams
+    last_attempt: dict[str, int] = defaultdict(int)
+    for stream in ranks:
+        last_attempt[stream.role] = max(last_attempt[stream.role], stream.attempt)
+    latest = {stream.status for stream in ranks if stream.attempt == last_attempt[stream.role]}
+    if "hung" in latest:
+        return "hung"
+    if any(stream.status == "running" for stream in ranks):
+        return "running"
+    return "failed" if "failed" in latest else "lost" if "lost" in latest else "finished"

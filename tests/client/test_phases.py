@@ -1,0 +1,156 @@
+"""A step's phases against a stopwatch, and what interrupts a step."""
+
+import contextlib
+import gc
+import io
+import threading
+import time
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed.checkpoint as checkpoints
+from torch import nn
+from torch.utils.data import DataLoader
+
+import trace_client as tc
+from tests.support.models import Net, batch, linear, mlp, sgd
+from trace_client.detail import DetailBudget
+
+MS = 10**6
+
+
+def test_phases_add_up_and_lie_between_the_sleeps_and_the_stopwatch(traced):
+    stopwatch = Counter()
+
+    @contextlib.contextmanager
+    def timed(phase):
+        started = time.perf_counter_ns()
+        yield
+        stopwatch[phase] += time.perf_counter_ns() - started
+
+    def closure():  # Inside the optimizer's span, and no part of its phase.
+        with timed("forward"):
+            loss = model(inputs).sum()
+        loss.register_hook(lambda _: time.sleep(0.03))
+        with timed("backward"):
+            loss.backward()
+
+    model = nn.Sequential(linear(), Net(lambda net, x: time.sleep(0.02) or x))
+    tc.watch(model, optimizer := sgd(model))
+    batches = iter(DataLoader(range(3), collate_fn=lambda _: time.sleep(0.01) or batch()))
+    for _ in range(3):
+        with timed("data"):
+            inputs = next(batches)
+        time.sleep(0.04)
+        with timed("optimizer"):
+            optimizer.step(closure)
+    stopwatch["optimizer"] -= stopwatch["forward"] + stopwatch["backward"]
+    steps, totals = traced.get("/steps")["steps"], Counter()
+    for step in steps:
+        assert sum(step["phases"].values()) == step["dur_ns"]
+        totals.update(step["phases"])
+    for phase, slept in (("data", 10), ("forward", 20), ("backward", 30)):
+        assert 3 * slept * MS <= totals[phase] <= stopwatch[phase]
+    assert totals["other"] >= 120 * MS and totals["communication"] == 0
+    assert totals["optimizer"] < stopwatch["optimizer"] + sum(
+        stopwatch[p] - totals[p] for p in ("forward", "backward")
+    )
+
+
+def test_a_span_called_data_is_the_data_phase_unless_another_thread_prefetches(traced):
+    def load():
+        with tc.span("data"):
+            time.sleep(0.02)
+
+    load()
+    tc.step()
+    (prefetcher := threading.Thread(target=load)).start()
+    prefetcher.join()
+    tc.step()
+    own, other = (step["phases"] for step in traced.get("/steps")["steps"])
+    assert own["data"] >= 20 * MS and other["data"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_collections_compilations_and_saves_have_spans_and_totals(traced, tmp_path):
+    tc.watch(model := mlp(), optimizer := sgd(model))
+    torch._dynamo.reset()
+    for interrupt in (
+        gc.collect,
+        lambda: torch.compile(lambda x: x.sin() + 1, backend="eager")(batch()),
+        lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: checkpoints.save(model.state_dict(), checkpoint_id=tmp_path),
+    ):
+        model(batch())
+        interrupt()
+        optimizer.step()
+    steps = traced.get("/steps")["steps"]
+    for name, numbers in (("compile", [1]), ("checkpoint", [2, 3])):
+        assert [step["step"] for step in steps if step[f"{name}_ns"]] == numbers
+        for number in numbers:
+            (span, *_) = traced.spans(name, steps=number)
+            assert round(span["dur"] * 1000) == steps[number][f"{name}_ns"]
+    assert 0 < traced.spans("gc", steps=0)[-1]["dur"] * 1000 <= steps[0]["gc_ns"] + 1
+
+
+def test_detaching_removes_the_probes_that_belong_to_no_model(traced):
+    def state():
+        return (
+            gc.callbacks[:],
+            torch.serialization._save,
+            vars(torch.distributed.Work)["wait"],
+            torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect"),
+        )
+
+    before = state()
+    with tc.watch(model := mlp()):
+        model(batch())
+        assert all(now != then for now, then in zip(state(), before, strict=True))
+    assert state() == before
+
+
+def test_a_slowdown_gets_a_few_detailed_steps_and_constant_variation_ever_fewer():
+    def detailed_steps(duration_ms, count):
+        budget, found = DetailBudget("auto"), []
+        for step in range(1, count):
+            budget.detail_cost_ns += 100 * MS * budget.detailed
+            budget.next_step(step, (duration_ms(step - 1) + 100 * budget.detailed) * MS)
+            found += [step] * (budget.detailed and step > 10)
+        return found
+
+    assert detailed_steps(lambda step: 20, 100) == []
+    assert detailed_steps(lambda step: 30 if step >= 50 else 20, 100) == [53, 54, 55]
+    assert any(
+        step % 7 == 0 for step in detailed_steps(lambda step: 90 if step % 7 == 0 else 20, 100)
+    )
+    assert len(detailed_steps(lambda step: 90 if step % 7 == 0 else 20, 5000)) < 80
+
+
+def test_out_of_memory_says_what_held_it(sink, run):
+    def keep(net, x):
+        net.kept = torch.ones(64 * 2**20, dtype=torch.uint8)
+        return x
+
+    model = nn.Sequential(linear(), Net(keep), Net(lambda net, x: x + torch.empty(2**size).sum()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(RuntimeError), tc.run(url=sink.url, id=run), tc.watch(model, optimizer):
+        for size in (1, 1, 48):  # noqa: B007
+            model[1].kept = None
+            model(batch()).sum().backward()
+            optimizer.step()
+    (finding,) = sink.get(f"/runs/{run}/diagnosis")["findings"]
+    held, weights = finding["evidence"]["memory"], sum(p.nbytes for p in model.parameters())
+    assert (finding["kind"], finding["where"], held["requested_bytes"]) == ("oom", "2", 2**50)
+    assert held["parameters_bytes"] == held["gradients_bytes"] == weights
+    assert held["optimizer_state_bytes"] == 2 * weights + 2 * 4
+    assert held["activations"][0] == {"module": "1", "bytes": pytest.approx(64 * 2**20, rel=0.1)}
+
+
+def test_an_error_that_training_survives_is_no_finding(traced):
+    tc.watch(model := Net(lambda net, x: torch.empty(2**48)))
+    with pytest.raises(RuntimeError):
+        model(batch())
+    assert [each["severity"] for each in traced.get("/diagnosis")["findings"]] == ["info"]
+    tc.step()
+    assert traced.get("/diagnosis")["findings"] == []

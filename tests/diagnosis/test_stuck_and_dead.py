@@ -1,0 +1,216 @@
+"""Who is to blame for a hang or a failure, from what each rank reports."""
+
+import contextlib
+import sqlite3
+
+import pytest
+
+from tests.support.batches import SECOND, Process
+from tests.support.collector import Collector
+from tests.support.simulation import diagnosis, verdicts
+from trace_collector.model.runs import SILENCE_NS
+from trace_collector.store import presence, schema
+from trace_collector.store.database import Database
+from trace_collector.store.migrate import migrate
+
+NOW = 100 * SECOND
+GONE = "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.1]:1234"
+TIMEOUT = "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 5000ms for recv operation"
+
+
+def at(seq, ranks="0-3", op="all_reduce", waiting=True, start=10, **more):
+    where = {"group": ranks, "ranks": ranks, "entered": seq, "seq": seq, "op": op}
+    return where | {"start_ns": start * SECOND, "waiting": waiting} | more
+
+
+def stall(*positions, activity=None, since=10, line="train.py:1", **more):
+    is_waiting = any(position["waiting"] for position in positions)
+    said = {
+        "since_ns": since * SECOND,
+        "limit_ns": 60 * SECOND,
+        "positions": positions,
+        "line": line,
+    }
+    said |= {"activity": activity or ("waiting" if is_waiting else "busy")}
+    return {
+        "stall": said | {"threads": [{"name": "MainThread", "stack": [f"{line} in main"]}]} | more
+    }
+
+
+def failed(seconds, message, **more):
+    said = {"type": "RuntimeError", "message": message, "stack": ["train.py:9 in main"], "step": 3}
+    error = said | {
+        "time_ns": seconds * SECOND,
+        "phase": "backward",
+        "fatal": True,
+        "line": "train.py:9",
+    }
+    return {"state": "failed", "error": error, "at": (seconds + 1) * SECOND} | more
+
+
+def report(collector, run, *ranks):
+    """Each of `ranks` is what that rank's last batch says, or None if it has sent none."""
+    for rank, said in enumerate(ranks):
+        if said is not None:
+            Process(rank).span("work", 0, 1).send(collector, run, **{"at": NOW} | said)
+
+
+WAITS, BEHIND, WORKS = stall(at(8)), stall(at(7, waiting=False), line="model.py:5"), {}
+HANGS = {
+    "one never entered": ([WAITS, WAITS, BEHIND, WAITS], [2], "never entered all_reduce number 8"),
+    "it is between steps": ([WAITS, stall(activity="idle"), WAITS, WAITS], [1], "never entered"),
+    "it has exited": ([WAITS, {"state": "finished"}, WAITS, WAITS], [1], "It has exited"),
+    "it never started": ([WAITS, WAITS, WAITS, None], [3], "Nothing has been heard"),
+    "through a chain of groups": (
+        [
+            stall(at(8, "0,1")),
+            stall(at(7, "0,1", waiting=False), at(5, "1,2")),
+            stall(at(4, "1,2", waiting=False)),
+        ],
+        [2],
+        "among ranks 1,2",
+    ),
+    "another operation": (
+        [WAITS, stall(at(8, op="barrier")), WAITS, WAITS],
+        [1],
+        "barrier number 8",
+    ),
+    "another size": ([stall(at(8, bytes=4)), WAITS, WAITS, WAITS], [0], "instead of"),
+    "another group, of two ranks": (
+        [stall(at(8, "0,1")), stall(at(7, "0,1", waiting=False), at(1, "0-1", is_new=True))],
+        [1],
+        "instead of",
+    ),
+    "both receive": (
+        [stall(at(1, "0,1", "recv", group="a")), stall(at(1, "0,1", "recv", group="b"))],
+        [0, 1],
+        "each other",
+    ),
+    "all have entered": ([WAITS] * 4, [], "look at the network"),
+    "hosts that run ahead of their devices": (
+        [
+            stall(at(6, entered=9), activity="busy"),
+            stall(at(6, entered=7), activity="busy"),
+            *[stall(at(6, entered=9))] * 2,
+        ],
+        [1],
+        "never entered",
+    ),
+    "alone in the model": ([stall(phase="forward", module="head")], [0], "in module head"),
+}
+
+
+@pytest.mark.parametrize(("ranks", "guilty", "words"), HANGS.values(), ids=HANGS)
+def test_hangs(sink, run, ranks, guilty, words):
+    report(sink, run, *ranks)
+    (finding,) = diagnosis(sink, run)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("hang", guilty)
+    assert words in finding["message"]
+    listed = {each["id"]: each["status"] for each in sink.get("/runs", limit=5)["runs"]}
+    assert sink.get(f"/runs/{run}")["status"] == listed[run] == "hung"
+
+
+NO_HANGS = {
+    "rank 0 evaluates": [WORKS, WAITS, WAITS, WAITS],
+    "it evaluates behind a chain": [
+        WORKS,
+        stall(at(8, "0,1"), at(4, "1,2", waiting=False)),
+        stall(at(5, "1,2")),
+    ],
+    "rank 1 polls a file meanwhile": [WORKS, stall()],
+    "not for long enough": [stall(at(8), since=50), stall(since=50), None, None],
+    "an idle notebook": [stall(activity="idle")],
+    "idle with work queued on the device": [stall(at(8, "0,1"), activity="idle")] * 2,
+}
+
+
+@pytest.mark.parametrize("ranks", NO_HANGS.values(), ids=NO_HANGS)
+def test_what_is_no_hang(sink, run, ranks):
+    report(sink, run, *ranks)
+    assert (verdicts(sink, run), sink.get(f"/runs/{run}")["status"]) == ([], "running")
+
+
+def test_equal_stacks_are_grouped_with_the_guilty_first(collector, run):
+    report(collector, run, WAITS, WAITS, BEHIND, WAITS)
+    evidence = diagnosis(collector, run)["findings"][0]["evidence"]
+    assert [(group["ranks"], group["stack"]) for group in evidence["stacks"]] == [
+        ([2], ["model.py:5 in main"]),
+        ([0, 1, 3], ["train.py:1 in main"]),
+    ]
+
+
+def test_a_rank_that_comes_after_the_timeout_is_blamed_for_where_it_was(sink, run):
+    report(sink, run, failed(15, TIMEOUT) | stall(at(8, "0,1")))
+    late = Process(1).span("work", 0, 1)
+    late.send(sink, run, at=14 * SECOND, **stall(at(7, "0,1", waiting=False), line="model.py:5"))
+    late.send(sink, run, **failed(20, GONE) | stall(at(8, "0,1", start=20), since=20))
+    assert verdicts(sink, run) == [("hang", [1], "other", "model.py:5")]
+
+
+def test_the_first_failure_is_told_from_those_it_caused_even_if_they_come_sooner(sink, run):
+    report(
+        sink, run, failed(9, GONE), failed(12, "later"), failed(10, "boom"), {"state": "terminated"}
+    )
+    (finding,) = diagnosis(sink, run)["findings"]
+    evidence = finding["evidence"]
+    assert (finding["kind"], finding["ranks"], evidence["host"]) == ("crash", [2], "node2")
+    assert (evidence["caused_ranks"], evidence["other_failed_ranks"]) == ([0, 3], [1])
+
+
+def test_failures_are_ordered_on_one_clock(sink, run):
+    behind = {"at_ns": 0, "offset_ns": 5 * SECOND, "drift": 0.0, "error_ns": 1000}
+    report(sink, run, failed(10, "second", clock=behind), failed(12, "first"))
+    assert verdicts(sink, run) == [("crash", [1], "backward", "train.py:9")]
+
+
+def test_a_rank_that_leaves_is_blamed_and_not_those_who_miss_it(sink, run):
+    report(sink, run, failed(10, GONE), {"state": "finished", "at": 11 * SECOND})
+    assert verdicts(sink, run) == [("crash", [1], None, None)]
+
+
+def test_nobody_is_blamed_while_a_silent_rank_may_be_the_cause(sink, run):
+    report(sink, run, failed(10, GONE), {"at": 9 * SECOND})
+    found = diagnosis(sink, run)
+    assert found["findings"] == [] and "too early to say" in found["notes"][0]
+
+
+def test_a_preempted_job_has_no_culprit(sink, run):
+    report(sink, run, *[{"state": "terminated"} | stall(at(8), since=99)] * 4)
+    assert verdicts(sink, run) == []
+
+
+def test_silence_counts_only_while_some_collector_listens(new_database):
+    with contextlib.closing(Database(new_database())) as database:
+        migrate(database)
+        with database.write() as connection:
+            row = {"id": "r", "created_ns": 0, "next_id": 0, "tags": {}, "stream_count": 0}
+            connection.execute(schema.runs.insert(), row | {"heard_ns": 2**62})
+
+        def listen(first, last):
+            for second in range(first, last, 2):
+                presence.Presence(database).tick(second * SECOND)
+            with database.read() as connection:
+                return presence.silent_before_ns(connection)
+
+        assert listen(100, 120) == 0
+        assert listen(120, 132) == (before_outage := 130 * SECOND - SILENCE_NS)
+        assert listen(500, 520) == before_outage
+        assert listen(520, 526) == 524 * SECOND - SILENCE_NS
+
+
+def test_an_outage_makes_no_rank_look_lost_and_brings_none_back(tmp_path, run):
+    with Collector(f"sqlite:///{tmp_path}/t.db", tmp_path / "log") as collector:
+        report(collector, run, WORKS, {"at": 50 * SECOND})
+        collector.stop()
+        with contextlib.closing(sqlite3.connect(tmp_path / "t.db")) as file, file:
+            (now,) = file.execute("SELECT heard_ns FROM runs").fetchone()
+            went_down = now - 3600 * SECOND
+            file.execute("UPDATE streams SET heard_ns = ? - rank * ?", (went_down, 50 * SECOND))
+            row = (went_down - 100 * SECOND, went_down, went_down - SILENCE_NS)
+            file.execute("REPLACE INTO presence VALUES (0, ?, ?, ?)", row)
+        collector.start()
+        assert [rank["status"] for rank in collector.get(f"/runs/{run}")["ranks"]] == [
+            "running",
+            "lost",
+        ]
+        assert verdicts(collector, run) == [("lost", [1], None, None)]

@@ -1,0 +1,175 @@
+"""A short version of the fault benchmark, and the pauses that are no fault.
+
+Jobs that only wait run side by side, to save time.
+"""
+
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from benchmarks.faults import trials
+from benchmarks.faults.plans import Plan
+from tests.support.collector import wait_for
+from tests.support.simulation import diagnosis, verdicts
+
+SLOWDOWNS = {
+    "backward": Plan(
+        "straggler", place="backward", module="2.down", guilty=[0], steps=16, delay_ms=40
+    ),
+    "occasional": Plan("straggler", ranks=3, parallel="manual", steps=26, period=4, delay_ms=150),
+    "input": Plan("input_bound", guilty=[0, 1], place="data", steps=12, delay_ms=40),
+}
+
+
+@pytest.mark.parametrize("plan", SLOWDOWNS.values(), ids=SLOWDOWNS)
+def test_slowdowns_are_found_and_the_runs_around_them_blame_nobody(launcher, sink, run, plan):
+    plan = replace(plan, run=run)
+    trial = trials.finish(trials.start(launcher, sink, plan), sink, plan)
+    assert trial.finding and trial.finding["where"] == plan.where, trial.findings
+    assert trial.finding["cost_fraction"] > 0.1
+    assert not [finding for findings in trial.healthy for finding in findings if finding["ranks"]]
+
+
+def test_failures_are_found(launcher, sink, run):
+    plans = [
+        Plan("lost", ranks=3, guilty=[2]),
+        Plan("hang", variant="sleep", ranks=3),
+        Plan("hang", variant="lock", guilty=[0]),
+        Plan("hang", variant="elsewhere", place="data"),
+        Plan("hang", variant="timeout", module="3.down"),
+        Plan("crash", parallel="fsdp", module="0.down"),
+        Plan("oom", guilty=[0]),
+        Plan("leak", steps=30, leak_kib=2048),
+    ]
+    plans = [replace(plan, run=f"{run}-{number}") for number, plan in enumerate(plans)]
+    jobs = [trials.start(launcher, sink, plan) for plan in plans]
+    found = {}
+    for job, plan in reversed(list(zip(jobs, plans, strict=True))):
+        trial = trials.finish(job, sink, plan)
+        assert trial.finding, (plan, trial.findings)
+        found[plan.variant or plan.kind] = trial.finding
+        assert plan.where in (None, trial.finding["where"])
+    guilty, waiting = found["sleep"]["evidence"]["stacks"]
+    assert (guilty["ranks"], waiting["ranks"], waiting["waiting_in"]["op"]) == (
+        [1],
+        [0, 2],
+        "all_reduce",
+    )
+    assert guilty["stack"][-1].endswith("in <lambda>") and "forward" in [
+        s["name"] for s in guilty["open_spans"]
+    ]
+    locked = found["lock"]["evidence"]["stacks"][0]
+    assert locked["holds_interpreter_lock"] and locked["stack"][-2].endswith("in strike")
+    assert found["timeout"]["evidence"]["timed_out"]
+    assert "KeyError: 'planted'" in found["crash"]["evidence"]["traceback"]
+    assert found["crash"]["evidence"]["caused_ranks"] == [0]
+    assert found["leak"]["evidence"]["bytes_per_step"] == pytest.approx(2**21, rel=0.1)
+    assert found["lost"]["evidence"]["lost"][0]["allocated_bytes"] > 2**26
+
+
+def test_a_hang_before_the_first_call_to_the_client(ranks, sink, run):
+    source = """
+        while rank == 1:
+            time.sleep(1)
+        dist.init_process_group("gloo")
+    """
+    ranks(2, source, TRACE_HANG_SECONDS=1)
+
+    def with_both_stacks():
+        found = sink.has_run(run) and diagnosis(sink, run)["findings"]
+        return (
+            found
+            and len(found[0]["evidence"]["stacks"]) == 2
+            and found[0]["ranks"] == [1]
+            and found
+        )
+
+    (finding,) = wait_for(with_both_stacks)
+    assert (
+        "never entered init_process_group" in finding["message"]
+        and "program.py:" in finding["where"]
+    )
+
+
+PAUSES = {
+    "evaluation": """
+        with torch.no_grad():
+            while rank == 0:
+                model(torch.ones(2)), time.sleep(0.2)
+        dist.barrier()
+    """,
+    "checkpoint": """
+        with tc.span("save"), open(f"file{rank}", "wb", buffering=0) as file:
+            while rank == 0:
+                file.write(bytes(2**16)), time.sleep(0.1)
+            dist.barrier()
+    """,
+    "notebook": "time.sleep(3600)",
+    "server": """
+        import socketserver
+        with tc.span("serve"):
+            socketserver.TCPServer(("127.0.0.1", 0), None).serve_forever()
+    """,
+}
+THREE_STEPS = """
+    dist.init_process_group("gloo")
+    model = nn.Linear(2, 2)
+    tc.watch(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    replica = DDP(model)
+    for _ in range(3):
+        replica(torch.ones(2)).sum().backward(), optimizer.step()
+"""
+
+
+def test_what_makes_progress_or_has_nothing_to_do_is_no_hang(ranks, sink, run):
+    for name, pause in PAUSES.items():
+        ranks(2, THREE_STEPS, pause, TRACE_HANG_SECONDS=2, TRACE_RUN_ID=f"{run}-{name}")
+    logging = """
+        def log():
+            while True:
+                with tc.span("poll"):
+                    tc.counter("temperature", 1), time.sleep(0.1)
+        __import__("threading").Thread(target=log).start()
+        dist.barrier() if rank else time.sleep(3600)
+    """
+    ranks(2, THREE_STEPS, logging, TRACE_HANG_SECONDS=2)
+    for name in PAUSES:
+
+        def overdue(name=f"{run}-{name}"):
+            found = sink.has_run(name) and diagnosis(sink, name)
+            return (
+                found and (found["findings"] or "That is no hang" in str(found["notes"])) and found
+            )
+
+        found = wait_for(overdue)
+        assert (found["findings"], found["status"]) == ([], "running"), name
+    assert wait_for(lambda: verdicts(sink, run))[0][:2] == ("hang", [0])
+
+
+def test_a_call_that_holds_the_lock_is_not_disturbed_and_the_hang_ends_with_it(programs, sink, run):
+    source = """
+        import ctypes, faulthandler, os, sys, time, trace_client as tc
+        faulthandler.dump_traceback_later(1.5)
+        with tc.span("work"):
+            time.sleep(1)
+            print(ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1), flush=True)
+        try:
+            os.wait()
+        except ChildProcessError:
+            print("no child")
+    """
+    process = programs.start(source, TRACE_RUN_ID=run, TRACE_HANG_SECONDS=1)
+    (finding,) = wait_for(lambda: sink.has_run(run) and diagnosis(sink, run)["findings"])
+    assert "holds the interpreter lock" in finding["message"] and finding["where"].endswith(
+        "program.py:6"
+    )
+    (sentinel,) = (
+        other
+        for other in psutil.process_iter(["cmdline", "environ"])
+        if (other.info["environ"] or {}).get("TRACE_RUN_ID") == run and other.pid != process.pid
+    )
+    done = programs.finish(process, input="x")
+    assert done.stdout == "1\nno child\n" and "Timeout (0:00:01.5" in done.stderr
+    assert (verdicts(sink, run), sink.get(f"/runs/{run}")["status"]) == ([], "finished")
+    wait_for(lambda: not sentinel.is_running() or sentinel.status() == "zombie")
