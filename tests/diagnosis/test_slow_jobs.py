@@ -82,6 +82,49 @@ def test_two_faults_are_two_findings_and_neither_hides_the_other(sink, run):
     assert costs == pytest.approx({1: 20 / 50, 2: 18 / 50}, abs=0.01)
 
 
+def test_two_faults_in_one_phase_are_told_apart_and_the_smaller_is_kept(sink, run):
+    delays = {1: {FORWARD: 100}, 2: {("forward", "stem"): 30}}
+    simulate(sink, run, delay=lambda rank, step: delays.get(rank, {}))
+    assert [verdict[1:] for verdict in verdicts(sink, run)] == [
+        ([1], "forward", "body.1"),
+        ([2], "forward", "stem"),
+    ]
+
+
+def test_a_turn_that_comes_to_each_rank_only_once(sink, run):
+    simulate(sink, run, 32, 20, lambda rank, step: {FORWARD: 30} if rank == step else {})
+    assert verdicts(sink, run) == [("straggler", list(range(2, 20)), "forward", "body.1")]
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"delay": on([0, 1, 3], {FORWARD: 20})}, "longer in a step than rank 2"),
+        (
+            {"notes": on(range(4), {"gc_ns": 20 * MS}, lambda step: step % 4 == 0)},
+            "garbage collection",
+        ),
+    ],
+)
+def test_what_no_rank_can_be_blamed_for_is_noted(sink, run, job, words):
+    simulate(sink, run, **job)
+    found = diagnosis(sink, run)
+    assert found["findings"] == [] and words in found["notes"][0]
+
+
+def test_a_regression_that_strikes_every_third_step(sink, run):
+    simulate(
+        sink, run, 2, 120, on([0, 1], {"other": 60}, lambda step: step >= 60 and step % 3 == 0)
+    )
+    (finding,) = diagnosis(sink, run)["findings"]
+    assert (finding["kind"], finding["where"], finding["evidence"]["step"]) == (
+        "regression",
+        "prepare",
+        60,
+    )
+    assert finding["cost_fraction"] == pytest.approx(1200 / (118 * 30 + 1200), abs=0.02)
+
+
 def test_garbage_collection_is_named_instead_of_the_module_that_it_struck_in(sink, run):
     collecting = on([1], {"gc_ns": 10 * MS})
     simulate(sink, run, delay=on([1], {FORWARD: 10}), notes=collecting)

@@ -68,7 +68,7 @@ HANGS = {
             stall(at(4, "1,2", waiting=False)),
         ],
         [2],
-        "among ranks 1,2",
+        "among ranks 1-2, in which rank 1 has waited 90 s, which holds up rank 0",
     ),
     "another operation": (
         [WAITS, stall(at(8, op="barrier")), WAITS, WAITS],
@@ -157,6 +157,12 @@ def test_the_first_failure_is_told_from_those_it_caused_even_if_they_come_sooner
     assert (evidence["caused_ranks"], evidence["other_failed_ranks"]) == ([0, 3], [1])
 
 
+def test_a_filter_that_matches_nothing_finds_no_failure(sink, run):
+    report(sink, run, failed(10, "boom"))
+    for nothing in ({"role": "z"}, {"ranks": "7"}, {"attempt": 3}, {"start": "50s"}):
+        assert verdicts(sink, run, **nothing) == []
+
+
 def test_failures_are_ordered_on_one_clock(sink, run):
     behind = {"at_ns": 0, "offset_ns": 5 * SECOND, "drift": 0.0, "error_ns": 1000}
     report(sink, run, failed(10, "second", clock=behind), failed(12, "first"))
@@ -177,6 +183,35 @@ def test_nobody_is_blamed_while_a_silent_rank_may_be_the_cause(sink, run):
 def test_a_preempted_job_has_no_culprit(sink, run):
     report(sink, run, *[{"state": "terminated"} | stall(at(8), since=99)] * 4)
     assert verdicts(sink, run) == []
+
+
+def make_silent(collector, run, rank):
+    with contextlib.closing(Database(collector.database)) as database, database.write() as writing:
+        writing.execute(
+            schema.streams.update().filter_by(run_id=run, rank=rank).values(heard_ns=-1)
+        )
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (failed(12, "no such file"), [("lost", [1]), ("crash", [0])]),
+        (failed(9, "boom"), [("crash", [0])]),
+        (failed(30, TIMEOUT) | stall(at(8, "0,1")), [("lost", [1])]),
+    ],
+    ids=["before an error", "killed after one", "before a timeout"],
+)
+def test_a_rank_that_goes_silent_after_a_short_pause(sink, run, other, expected):
+    report(sink, run, other, {"at": 9 * SECOND} | stall(since=5))
+    make_silent(sink, run, 1)
+    assert [verdict[:2] for verdict in verdicts(sink, run)] == expected
+
+
+def test_a_rank_that_died_before_its_first_batch_is_lost_once_it_is_overdue(sink, run):
+    Process(0, world_size=2).send(sink, run, **failed(10, GONE))
+    assert verdicts(sink, run) == []
+    make_silent(sink, run, 0)
+    assert verdicts(sink, run) == [("lost", [1], None, None)]
 
 
 def test_silence_counts_only_while_some_collector_listens(new_database):

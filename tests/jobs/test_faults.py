@@ -3,6 +3,8 @@
 Jobs that only wait run side by side, to save time.
 """
 
+import signal
+import time
 from dataclasses import replace
 
 import psutil
@@ -99,6 +101,24 @@ PAUSES = {
                 model(torch.ones(2)), time.sleep(0.2)
         dist.barrier()
     """,
+    "wrapped": """
+        watch.detach(), tc.watch(replica, optimizer)
+        for _ in range(10):
+            replica(torch.ones(2)).sum().backward(), optimizer.step()
+        while rank == 0:
+            replica.module(torch.ones(2)), time.sleep(0.2)
+        dist.barrier()
+    """,
+    "unwatched": """
+        class Nap(nn.Module):
+            def forward(self):
+                time.sleep(0.13)
+                time.sleep(0.17)
+                time.sleep(0.07)
+        while rank == 0:
+            Nap()()
+        dist.barrier()
+    """,
     "checkpoint": """
         with tc.span("save"), open(f"file{rank}", "wb", buffering=0) as file:
             while rank == 0:
@@ -115,7 +135,7 @@ PAUSES = {
 THREE_STEPS = """
     dist.init_process_group("gloo")
     model = nn.Linear(2, 2)
-    tc.watch(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    watch = tc.watch(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
     replica = DDP(model)
     for _ in range(3):
         replica(torch.ones(2)).sum().backward(), optimizer.step()
@@ -145,6 +165,17 @@ def test_what_makes_progress_or_has_nothing_to_do_is_no_hang(ranks, sink, run):
         found = wait_for(overdue)
         assert (found["findings"], found["status"]) == ([], "running"), name
     assert wait_for(lambda: verdicts(sink, run))[0][:2] == ("hang", [0])
+
+
+def test_a_hang_that_is_broken_off_is_still_reported(ranks, sink, run):
+    job = ranks(
+        2, THREE_STEPS, "dist.barrier() if rank else time.sleep(3600)", TRACE_HANG_SECONDS=1
+    )
+    wait_for(lambda: sink.has_run(run) and verdicts(sink, run))
+    time.sleep(1)
+    job.signal(signal.SIGINT, [0])
+    job.wait()
+    assert [verdict[:2] for verdict in verdicts(sink, run)] == [("hang", [0])]
 
 
 def test_a_call_that_holds_the_lock_is_not_disturbed_and_the_hang_ends_with_it(programs, sink, run):

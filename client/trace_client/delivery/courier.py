@@ -23,7 +23,6 @@ from trace_client.delivery.outbox import Outbox
 from trace_client.delivery.packer import BATCH_EVENTS, Packer
 from trace_client.delivery.sender import Sender
 from trace_client.delivery.spool import SUFFIX, Spool
-from trace_client.hangs import stalls
 from trace_client.hangs.progress import Progress
 from trace_client.hangs.watchdog import Watched
 from trace_client.identity import Identity
@@ -33,6 +32,7 @@ from trace_client.settings import Settings
 
 _TICK_SECONDS = 0.25
 _TICK_SECONDS_WHILE_UNPLACED = 0.02
+_YOUNG_NS = 10 * 10**9
 _BATCH_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 5.0
 _UNACKNOWLEDGED_NS = 500_000_000  # After this a batch is written to the spool.
@@ -116,7 +116,7 @@ class Courier:
                     recorder.in_flight.finish(collective, time.perf_counter_ns(), overlapped=True)
         elif self.watched is not None:
             with contextlib.suppress(Exception):  # The last events matter more.
-                recorder.stall = stalls.describe(recorder, self._progress)
+                recorder.stall = self.watched.last_stall()
         self._state = state
 
     def _briefing(self) -> dict[str, Any] | None:
@@ -193,7 +193,8 @@ class Courier:
 
     def _run(self) -> None:
         while not self._stopped:
-            placed = self.identity.run_id is not None
+            is_young = time.perf_counter_ns() - self.recorder.started < _YOUNG_NS
+            placed = self.identity.run_id is not None and (self._packer.next_seq or not is_young)
             request = None
             with contextlib.suppress(queue.Empty):
                 pause = _TICK_SECONDS if placed else _TICK_SECONDS_WHILE_UNPLACED
@@ -218,7 +219,9 @@ class Courier:
         )
         busy = self._packer.waiting_events or self.recorder.open_spans() or is_hanging
         due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
-        if self._hurry or idle_for > due_after - _TICK_SECONDS / 2:
+        # A rank that dies young must have been heard of, to be missed.
+        is_unknown = not self._packer.next_seq and self.identity.is_distributed
+        if self._hurry or is_unknown or idle_for > due_after - _TICK_SECONDS / 2:
             self._cut()
 
     def _cut(self) -> None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trace_client import stacks
 from trace_client.lanes import CHILDREN_NS, SITE, START, Lane
+from trace_client.phase_clock import OTHER
 
 if TYPE_CHECKING:
     from trace_client.recorder import Recorder
@@ -32,6 +35,7 @@ class Progress:
         self.last_ns = recorder.started
         self._longest_pause_ns = 0
         self._marks = self._current_marks()
+        self._place: int | None = None
         self._bytes: tuple[str, int] | None = None
 
     @property
@@ -47,7 +51,7 @@ class Progress:
         marks = self._current_marks()
         if marks != self._marks:
             self._marks, self._bytes = marks, None
-        elif not self._has_moved_bytes():
+        elif not (self._has_moved_bytes() or self._runs_other_model()):
             return
         if self._recorder.steps.finished_count > _STEPS_TO_LEARN_FROM:
             self._longest_pause_ns = min(
@@ -76,6 +80,14 @@ class Progress:
     def _is_in(self, wanted: tuple[str, ...]) -> bool:
         frames = (frame for lane in self._lanes() for frame in lane.stack[1:])
         return any(frame[SITE].name in wanted for frame in frames)
+
+    def _runs_other_model(self) -> bool:
+        """A model that is not watched, such as an average that is evaluated, shows in the stack."""
+        if self._recorder.training_clock().phase != OTHER:
+            return False
+        frames = stacks.frames_of(sys._current_frames().get(self.thread().ident or 0))
+        earlier, self._place = self._place, hash(tuple((f.f_code, f.f_lasti) for f in frames))
+        return self._place != earlier and any(f.f_code.co_name == "_call_impl" for f in frames)
 
     def _has_moved_bytes(self) -> bool:
         is_saving = self._is_in(("checkpoint",))  # Which other threads may do the work of.

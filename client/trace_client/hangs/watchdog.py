@@ -22,6 +22,7 @@ _TICK_SECONDS = 0.5
 # Stacks go out long before a pause is a hang, since a collective's timeout may come first.
 _STACKS_AFTER_NS = 2 * 10**9
 _STACKS_EVERY_NS = 2 * 10**9
+_UNWINDING_NS = 2 * 10**9
 
 
 @dataclass
@@ -32,6 +33,17 @@ class Watched:
     briefing: Callable[[], dict[str, Any] | None]
     on_stall: Callable[[], None]
     described_ns: int = 0
+    overdue: dict[str, Any] | None = None  # The last stall that outlasted its limit.
+    overdue_ns: int = 0
+
+    def last_stall(self) -> dict[str, Any]:
+        """A hang that is broken off, by Ctrl-C or a peer's death, outlives the unwinding."""
+        is_recent = time.perf_counter_ns() - self.overdue_ns < _UNWINDING_NS
+        return (
+            self.overdue
+            if self.overdue and is_recent
+            else stalls.describe(self.recorder, self.progress)
+        )
 
 
 _watched: Watched | None = None
@@ -81,6 +93,8 @@ def _tick(watched: Watched | None, link: SentinelLink) -> None:
         recorder.stall, watched.described_ns = stalls.describe(recorder, progress), now
         if is_new:
             watched.on_stall()
+    if recorder.stall is not None and now - progress.last_ns >= progress.limit_ns:
+        watched.overdue, watched.overdue_ns = recorder.stall, now
 
 
 def _forget_parent() -> None:

@@ -16,7 +16,6 @@ from trace_client.recorder import Recorder
 
 # Each search reads the whole heap, and a program may make new modules without end.
 _MAX_PARENT_SEARCHES = 8
-_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 _considered: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _parent_searches = 0
@@ -56,7 +55,7 @@ def _consider(module: nn.Module) -> None:
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Paths should be those that the program's author knows."""
-    inner = module.module if isinstance(module, _REPLICATORS) else compiled_original(module)
+    inner = module.module if isinstance(module, modules.REPLICATORS) else compiled_original(module)
     return module if inner is None else _unwrapped(inner)
 
 

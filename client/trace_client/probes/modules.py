@@ -37,6 +37,7 @@ from trace_client.probes.torch_internals import (
 )
 from trace_client.recorder import Recorder
 
+REPLICATORS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _RECOMPUTED = '{"recomputed":true}'
 
 
@@ -84,6 +85,8 @@ def track(modules: list[tuple[torch.nn.Module, Sites]], roots: list[torch.nn.Mod
         patch.remove()
     for root in roots:
         _treat_as_root(root)
+        if isinstance(root, REPLICATORS):  # One rank evaluates by calling what is inside.
+            _treat_as_root(root.module)
 
 
 def intercept(every_module: bool, *, detailed: bool) -> None:

@@ -13,6 +13,7 @@ Position = dict[str, Any]
 _Group = tuple[str, str]
 Cause = Literal["absent", "elsewhere", "all_entered", "stuck", "dead"]
 
+_LAST_BATCH_NS = 1_500_000_000
 _SAME_SIZE_ON_ALL = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 
 
@@ -40,10 +41,11 @@ def find_hangs(world: dict[int, Stream], timed_out_ns: int | None = None) -> lis
     if not any(stream.stall for stream in world.values()):
         return []
     standing = _Standing(world, timed_out_ns)
+    linked = connected([group, *members(group[1])] for group in standing.waiting)
     hangs = [
         hang
-        for ranks in connected(members(group[1]) for group in standing.waiting)
-        if (hang := standing.hang_among(ranks)) is not None
+        for each in linked
+        if (hang := standing.hang_in(sorted(g for g in each if isinstance(g, tuple)))) is not None
     ]
     explained = {rank for hang in hangs for rank in (*hang.culprits, *hang.waiters)}
     waiters = {rank for waiting in standing.waiting.values() for rank in waiting}
@@ -72,6 +74,7 @@ def _is_stuck(stream: Stream, others_progress: bool) -> bool:
 class _Standing:
     def __init__(self, world: dict[int, Stream], timed_out_ns: int | None) -> None:
         self._world = world
+        self._timed_out_ns = timed_out_ns
         self._has_timed_out = timed_out_ns is not None
         self._entered: defaultdict[_Group, dict[int, int]] = defaultdict(dict)
         self.waiting: defaultdict[_Group, dict[int, Position]] = defaultdict(dict)
@@ -88,8 +91,9 @@ class _Standing:
                 if position["waiting"] and rank in members(group[1]):
                     self.waiting[group][rank] = position
 
-    def hang_among(self, ranks: set[int]) -> Hang | None:
-        groups = {group: each for group, each in self.waiting.items() if not ranks.isdisjoint(each)}
+    def hang_in(self, linked: list[_Group]) -> Hang | None:
+        """`linked` are groups that share ranks."""
+        groups = {group: self.waiting[group] for group in linked}
         behind: set[int] = set()
         blocked: dict[int, Position] = {}
         for group, waiting in groups.items():
@@ -107,12 +111,13 @@ class _Standing:
             return None
         if not roots:
             return self._among_themselves(positions, is_cycle=bool(blocked))
-        dead = [stream for stream in known if _has_died(stream)]
+        dead = [stream for stream in known if _has_died(stream, self._timed_out_ns)]
         if not (dead or self._has_timed_out) and any(map(_is_working, known)):
             return None  # A long evaluation, say.
         culprits = [stream.rank for stream in dead] or roots
         waiters = sorted(set(positions) - set(culprits))
-        direct = (p for p in blocked.values() if not set(culprits).isdisjoint(members(p["ranks"])))
+        shared = {group for group in linked if not set(culprits).isdisjoint(members(group[1]))}
+        direct = (p for p in blocked.values() if (p["group"], p["ranks"]) in shared)
         awaited = min(direct, key=lambda position: position["start_ns"], default=None)
         return Hang("dead" if dead else "absent", culprits, waiters, awaited, positions)
 
@@ -140,11 +145,16 @@ def _kind(position: Position) -> tuple[Any, ...]:
     return position["group"], position["ranks"], op, size
 
 
-def _has_died(stream: Stream) -> bool:
+def _has_died(stream: Stream, timed_out_ns: int | None) -> bool:
     """Whether it ended by a fault of its own, and not after it had begun to hang."""
     error = stream.details.get("error")
+    is_killed_since = (
+        timed_out_ns is not None and (stream.last_ns or 0) > timed_out_ns - _LAST_BATCH_NS
+    )
     has_crashed = stream.state == "failed" and error is not None and not error["is_from_peer"]
-    return has_crashed or (stream.status == "lost" and stream.stall is None)
+    return has_crashed or (
+        stream.status == "lost" and not is_overdue(stream) and not is_killed_since
+    )
 
 
 def _is_working(stream: Stream) -> bool:

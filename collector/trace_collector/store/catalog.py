@@ -59,11 +59,12 @@ def list_runs(
     return [(run, by_run[run.id]) for run in page], total
 
 
-def heard_since(database: Database, since_ns: int, limit: int | None = None) -> list[str]:
-    """Return the ids of the runs that have sent anything since then, newest first."""
-    query = sa.select(runs.c.id).where(runs.c.heard_ns >= since_ns)
+def heard_since(database: Database, since_ns: int, limit: int | None = None) -> dict[str, int]:
+    """Return the runs that have sent anything since then, newest first, with when they last did."""
+    query = sa.select(runs.c.id, runs.c.heard_ns).where(runs.c.heard_ns >= since_ns)
     with database.read() as connection:
-        return list(connection.scalars(query.order_by(runs.c.created_ns.desc()).limit(limit)))
+        rows = connection.execute(query.order_by(runs.c.created_ns.desc()).limit(limit))
+        return {row.id: row.heard_ns for row in rows}
 
 
 def lock_run(connection: sa.Connection, run_id: str) -> Run | None:

@@ -48,6 +48,7 @@ class RunView:
     def __init__(self, database: Database, run_id: str, filters: Filters) -> None:
         self._database = database
         self.filters = filters
+        self.now_ns = database.now_ns()
         with database.read() as connection:
             self.run, self.all_streams = catalog.load_run(database, connection, run_id)
             self.selection = filters.resolve(self.run, self.all_streams)

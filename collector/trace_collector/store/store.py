@@ -49,7 +49,7 @@ class Store:
     def runs(self, limit: int | None, offset: int) -> tuple[list[tuple[Run, list[Stream]]], int]:
         return catalog.list_runs(self.database, limit, offset)
 
-    def active_runs(self, within_ns: int, limit: int | None = None) -> list[str]:
+    def active_runs(self, within_ns: int, limit: int | None = None) -> dict[str, int]:
         return catalog.heard_since(self.database, self.database.now_ns() - within_ns, limit)
 
     def delete_run(self, run_id: str) -> None:

@@ -84,7 +84,10 @@ class BatchWrite:
         earlier, stacks = stream.stall, details.pop("stacks", [])
         if earlier is not None and (stall is None or stall["since_ns"] != earlier["since_ns"]):
             # A rank that comes too late for a collective has moved on by the time that fails.
-            details["last_stall"] = earlier | {"threads": stacks}
+            details["last_stall"] = earlier | {
+                "threads": stacks,
+                "until_ns": self.header.cut_ns + offset,
+            }
         if stall is not None:
             details["stacks"] = stall.pop("threads")
             for position in stall["positions"]:

@@ -28,6 +28,7 @@ class Case:
     def __init__(self, view: RunView) -> None:
         self.view = view
         self.notes: list[str] = []
+        self._has_restarted = any(stream.attempt for stream in view.all_streams)
         self._steps = step_table(view)  # By stream, and then by step.
         self._streams = values(self._steps, "stream")
 
@@ -39,6 +40,9 @@ class Case:
         """Return a view of these streams, which are of one attempt, and perhaps of more."""
         numbers = ranges.merged((stream.rank, stream.rank) for stream in streams)
         return self.view.again(Filters(ranks=numbers, attempt=streams[0].attempt, **filters))
+
+    def in_attempt(self, stream: Stream) -> str:
+        return f" in attempt {stream.attempt}" if self._has_restarted else ""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -58,7 +62,7 @@ class Case:
         }
         if len({stream.rank for stream in self.view.all_streams}) > _MAX_RANKS_SHOWN:
             query["ranks"] = ",".join(map(str, sorted(shown[:_MAX_RANKS_SHOWN])))
-        if any(stream.attempt for stream in self.view.all_streams):
+        if self._has_restarted:
             query["attempt"] = first[0].attempt
         path, text = f"/runs/{self.view.run.id}", urlencode(query, safe=",")
         return {"trace_url": f"{path}/trace?{text}", "open_url": f"{path}/open?{text}"}

@@ -133,8 +133,7 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
 
 
 def _note_too_few(case: Case, ranks: list[int], like: Stream) -> None:
-    attempt = f" in attempt {like.attempt}" if any(s.attempt for s in case.view.all_streams) else ""
-    who = wording.ranks(ranks, like.role) + attempt
+    who = wording.ranks(ranks, like.role) + case.in_attempt(like)
     case.note(
         f"There is too little data to judge the speed of {who}: "
         f"that takes {WARM_UP_STEPS + MIN_STEPS} finished steps in common with the other ranks."

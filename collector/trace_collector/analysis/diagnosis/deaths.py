@@ -8,6 +8,9 @@ from trace_collector.analysis.diagnosis.crashes import Error, error_of
 from trace_collector.analysis.diagnosis.findings import Finding
 from trace_collector.model.runs import Stream
 
+# A rank that is at work is heard from this often.
+_BUSY_REPORT_NS = 1_500_000_000
+
 
 class Deaths:
     def __init__(self, case: Case, world: dict[int, Stream]) -> None:
@@ -27,10 +30,8 @@ class Deaths:
     def findings(self, hung: set[int]) -> Iterator[Finding]:
         """`hung` are the ranks that a hang accounts for."""
         first = next(iter(self._own + self._out_of_memory), None)
-        if first is not None:
-            yield from self._crash(first.stream, first)
         # What is left of a job that has failed or hung gets killed.
-        killed_from = self._own[0].time_ns - HEARTBEAT_NS if self._own else float("inf")
+        killed_from = self._own[0].time_ns - _BUSY_REPORT_NS if self._own else float("inf")
         silent = [
             stream
             for stream in self._streams
@@ -40,7 +41,9 @@ class Deaths:
         ]
         if silent:
             yield from lost.finding(self._case, silent, self._streams)
-        elif self._caused and first is None and not hung:
+        if first is not None:
+            yield from self._crash(first.stream, first)
+        elif self._caused and not (silent or hung):
             yield from self._unexplained()
 
     def _unexplained(self) -> Iterator[Finding]:
@@ -59,6 +62,11 @@ class Deaths:
             if stream.state in ("finished", "failed")
             or (stream.state == "terminated" and last_heard(stream) <= first.time_ns)
         ]
+        size = first.stream.details.get("world_size") or 0
+        known = {stream.rank for stream in self._streams}
+        unheard = sorted(set(range(size)) - known) if size <= 2 * len(known) else []
+        if case.view.now_ns - first.stream.heard_ns < HEARTBEAT_NS:
+            quiet += unheard
         if quiet:
             who = wording.subject(sorted(caused), first.stream.role, "lost")
             case.note(
@@ -68,6 +76,8 @@ class Deaths:
             case.note("The job was ended by SIGTERM, and some ranks failed as their peers left.")
         elif left:
             yield from self._crash(left[0], error_of(left[0]), has_left=True)
+        elif unheard:
+            yield from lost.never_heard(case, unheard, first, sorted(caused))
         elif first.fatal:
             case.note("The first failure only says that a peer had gone, and no peer says why.")
             yield from self._crash(first.stream, first)
@@ -82,7 +92,7 @@ class Deaths:
             other.rank
             for other in self._streams
             if other.state == "terminated" or other.status in ("lost", "hung")
-            if last_heard(other) + HEARTBEAT_NS >= when
+            if last_heard(other) + _BUSY_REPORT_NS >= when
         }
         later = {each.stream.rank for each in self._own}
         aftermath = crashes.Aftermath(sorted(caused - {stream.rank}), sorted(later - {stream.rank}))

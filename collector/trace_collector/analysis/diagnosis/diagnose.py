@@ -10,12 +10,13 @@ from trace_collector.analysis.diagnosis import (
     hangs,
     leaks,
     pipelines,
+    regressions,
     slowdowns,
     stragglers,
 )
 from trace_collector.analysis.diagnosis.case import Case
 from trace_collector.analysis.diagnosis.deaths import Deaths
-from trace_collector.analysis.diagnosis.findings import Diagnosis, Finding, Kind, Severity
+from trace_collector.analysis.diagnosis.findings import Diagnosis, Finding, Severity
 from trace_collector.model import ranges
 from trace_collector.model.runs import Stream
 from trace_collector.model.selection import Filters
@@ -46,8 +47,9 @@ def diagnose(view: RunView) -> Diagnosis:
         findings += [
             *slow,
             *slowdowns.input_bound(case, cohort),
-            *slowdowns.regression(case, cohort, slow),
+            *regressions.find(case, cohort, slow),
         ]
+        slowdowns.note_garbage_collection(case, cohort)
         if pipeline := pipelines.describe(cohort):
             described.append(pipeline)
             findings += pipelines.imbalance(case, cohort, pipeline)
@@ -88,11 +90,7 @@ def _is_wanted(finding: Finding, filters: Filters) -> bool:
     )
 
 
-def _badness(finding: Finding) -> tuple[int, int, float, int]:
-    severity, kind = get_args(Severity).index(finding.severity), get_args(Kind).index(finding.kind)
-    return (
-        severity,
-        -finding.attempt,
-        0 if finding.severity == "critical" else -finding.cost_fraction,
-        kind,
-    )
+def _badness(finding: Finding) -> tuple[int, int, float]:
+    """Failures stay in the order in which they were found, which puts a cause before its effect."""
+    cost = 0 if finding.severity == "critical" else finding.cost_fraction
+    return get_args(Severity).index(finding.severity), -finding.attempt, -cost

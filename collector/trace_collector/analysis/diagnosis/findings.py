@@ -19,6 +19,8 @@ Kind = Literal[
     "stage_imbalance",
 ]
 Severity = Literal["critical", "warning", "info"]
+# A slowdown that costs this much is a warning.
+WARNING_COST = 0.10
 Pattern = Literal["constant", "occasional", "rotating"]
 
 

@@ -1,5 +1,6 @@
 """How much of a run's wall time went into steps that count, attempt by attempt."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -80,7 +81,7 @@ def overall(each: list[Attempt]) -> Goodput | None:
 def cost_of_failure(each: list[Attempt], attempt: int) -> float:
     """Return the share of wall time that went because this attempt did not go on."""
     wall, lost = max(sum(one.wall_ns for one in each), 1), 0
-    for one, following in zip(each, [*each[1:], None], strict=True):
+    for one, following in itertools.zip_longest(each, each[1:]):
         if one.attempt == attempt:
             lost = one.spent.redone_ns + one.spent.unfinished_ns + one.spent.downtime_ns
             lost += one.spent.startup_ns if one.first_step is None else 0

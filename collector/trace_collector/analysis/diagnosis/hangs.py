@@ -16,6 +16,7 @@ from trace_collector.analysis.diagnosis.findings import (
 from trace_collector.model.clocks import corrected
 from trace_collector.model.hangs import Hang, Position, find_hangs, is_overdue
 from trace_collector.model.runs import Stream
+from trace_collector.model.worlds import members
 
 _MAX_STACK_GROUPS = 32
 
@@ -67,7 +68,7 @@ def _finding(
         where=stall.get("module") or stall.get("line"),
         cost_fraction=0.0,
         message=_who_waits_for_whom(hang, involved[0].role, evidence)
-        + _whereabouts(hang, guilty, stall),
+        + _whereabouts(hang, guilty, stall, evidence.timed_out),
         evidence=evidence,
         **case.links_up_to(involved[: len(guilty) or 1], involved, start, end),
     )
@@ -76,9 +77,18 @@ def _finding(
 def _stall_at(stream: Stream, instant_ns: int | None) -> dict[str, Any] | None:
     current = stream.stall and stream.stall | {"threads": stream.details.get("stacks", [])}
     earlier = stream.details.get("last_stall")
-    has_moved_on = current is None or corrected(stream, current["since_ns"]) > (instant_ns or 0)
-    is_over = stream.state == "failed"  # Its last stack is that of the exit.
-    return earlier if instant_ns is not None and earlier and (has_moved_on or is_over) else current
+    if instant_ns is None:
+        return current
+    # The last stack of a rank that has failed is that of its exit, unless it had been hanging.
+    is_exit = stream.state == "failed" and not is_overdue(stream)
+    for stall in (None if is_exit else current, earlier):
+        if stall and corrected(stream, stall["since_ns"]) <= instant_ns <= _until(stream, stall):
+            return stall
+    return None
+
+
+def _until(stream: Stream, stall: dict[str, Any]) -> int:
+    return corrected(stream, stall["until_ns"]) if "until_ns" in stall else 2**63
 
 
 def _stack_groups(
@@ -116,14 +126,19 @@ def _collective(position: Position | None) -> AwaitedCollective | None:
 def _named(position: Position) -> str:
     if position["group"] == position["op"]:
         return str(position["op"])
-    return f"{position['op']} number {position['seq']:,} among ranks {position['ranks']}"
+    among = wording.ranks(members(position["ranks"]))
+    return f"{position['op']} number {position['seq']:,} among {among}"
 
 
 def _who_waits_for_whom(hang: Hang, role: str, evidence: HangEvidence) -> str:
     lasted = wording.duration(evidence.stalled_ns)
-    verb = "has waited" if len(hang.waiters) == 1 else "have waited"
+    inside = set(members(hang.awaited["ranks"])) if hang.awaited else set()
+    direct = [rank for rank in hang.waiters if rank in inside] or hang.waiters
+    verb = "has waited" if len(direct) == 1 else "have waited"
     wait = f"waited {lasted}, until the timeout" if evidence.timed_out else f"{verb} {lasted}"
-    waiting = f"{wording.ranks(hang.waiters)} {wait}"
+    waiting = f"{wording.ranks(direct)} {wait}"
+    if indirect := set(hang.waiters) - set(direct):
+        waiting += f", which holds up {wording.ranks(indirect)}"
     awaited = _named(hang.awaited) if hang.awaited else "a collective"
     if hang.cause == "all_entered":
         advice = "No rank is missing, so look at the network and the devices."
@@ -137,12 +152,15 @@ def _who_waits_for_whom(hang: Hang, role: str, evidence: HangEvidence) -> str:
         return f"{who} {awaited}, in which {waiting}."
     who = wording.subject(hang.culprits, role, "entered")
     if not hang.waiters:
-        return f"{who} different collectives, and have waited for each other for {lasted}."
+        ops = wording.names([f"{at['op']} on rank {rank}" for rank, at in hang.positions.items()])
+        return (
+            f"{who} calls that do not match ({ops}), and have waited for each other for {lasted}."
+        )
     own = _named(hang.positions[hang.culprits[0]])
     return f"{who} {own} instead of {awaited}, in which {waiting}."
 
 
-def _whereabouts(hang: Hang, guilty: list[Stream], stall: dict[str, Any]) -> str:
+def _whereabouts(hang: Hang, guilty: list[Stream], stall: dict[str, Any], timed_out: bool) -> str:
     if not guilty:
         return (
             f" Nothing has been heard from {wording.ranks(hang.culprits)}." if hang.culprits else ""
@@ -158,5 +176,7 @@ def _whereabouts(hang: Hang, guilty: list[Stream], stall: dict[str, Any]) -> str
     place += [f"at {stall['line']}"] if stall.get("line") else []
     if stall.get("holds_interpreter_lock"):
         place.append("in a call that holds the interpreter lock")
+    if timed_out and not place:
+        return f" {who} was still making progress, so the timeout may be too short.{raised}"
     verb = "is" if stream.status == "hung" else "was"
     return f" {who} {verb} {', '.join(place)}.{raised}" if place else raised

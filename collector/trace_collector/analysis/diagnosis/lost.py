@@ -12,6 +12,7 @@ from trace_collector.analysis.diagnosis.case import (
     hosts_of,
     last_heard,
 )
+from trace_collector.analysis.diagnosis.crashes import Error, error_of
 from trace_collector.analysis.diagnosis.findings import Finding, LostEvidence, LostRank, OpenSpan
 from trace_collector.model import rollups
 from trace_collector.model.runs import Stream
@@ -31,8 +32,9 @@ def finding(case: Case, silent: list[Stream], everyone: list[Stream]) -> Iterato
         return
     described = [_describe(case, stream) for stream in together[:_RANKS_DESCRIBED]]
     ranks = sorted(stream.rank for stream in together)
-    stopped = {stream.rank for stream in everyone if stream.status in ("failed", "hung", "lost")}
-    caused = sorted(stopped - set(ranks))
+    stopped = [stream for stream in everyone if stream.status in ("failed", "hung", "lost")]
+    own_errors = {e.stream.rank for e in map(error_of, stopped) if e and not e.is_from_peer}
+    caused = sorted({stream.rank for stream in stopped} - set(ranks) - own_errors)
     spans = [span for span in described[0].open_spans if span.name != "step"]
     innermost = spans[-1] if spans else None
     hosts = wording.names(hosts_of(together)) or "an unknown host"
@@ -53,6 +55,28 @@ def finding(case: Case, silent: list[Stream], everyone: list[Stream]) -> Iterato
         evidence=LostEvidence(lost=described, caused_ranks=caused),
         **case.links_up_to(together, everyone, since, since + HEARTBEAT_NS),
     )
+
+
+def never_heard(
+    case: Case, ranks: list[int], missed: Error, caused: list[int]
+) -> Iterator[Finding]:
+    """`missed` is the first error that says that a peer has gone."""
+    witness, when = missed.stream, missed.time_ns
+    if case.is_in_window(when, when):
+        who = wording.subject(ranks, witness.role, "was", "were")
+        yield Finding(
+            kind="lost",
+            severity="critical",
+            ranks=ranks,
+            role=witness.role,
+            attempt=witness.attempt,
+            phase=None,
+            where=None,
+            cost_fraction=0.0,
+            message=f"{who} gone before sending anything.{wording.consequences(caused)}",
+            evidence=LostEvidence(lost=[], caused_ranks=caused),
+            **case.links_up_to([witness], [], when, when + HEARTBEAT_NS),
+        )
 
 
 def _last_seen(rank: LostRank, span: OpenSpan | None) -> str:

@@ -12,7 +12,12 @@ import numpy as np
 from trace_collector.analysis.diagnosis import culprits, series, wording
 from trace_collector.analysis.diagnosis.case import Case, hosts_of
 from trace_collector.analysis.diagnosis.cohorts import MIN_STEPS, Cohort, Matrix
-from trace_collector.analysis.diagnosis.findings import Finding, Pattern, StragglerEvidence
+from trace_collector.analysis.diagnosis.findings import (
+    WARNING_COST,
+    Finding,
+    Pattern,
+    StragglerEvidence,
+)
 from trace_collector.analysis.diagnosis.replay import time_saved
 from trace_collector.model.tables import Ints, Mask
 
@@ -24,8 +29,8 @@ _SPIKE_JITTERS, _SPIKE_SHARE = 5.0, 0.15
 _MIN_SPIKES, _MIN_ROTATING_SPIKES = 3, 6
 _MIN_STEPS_AFTER_ONSET = 10
 _TRACING_MARGIN = 1.5
-_STARVED_SHARE = 0.15
-_WARNING_COST = 0.10
+_STARVED_SHARE, _FAST_SHARE = 0.15, 0.25
+_MAX_LOCATED_APART = 4
 
 
 @dataclass
@@ -46,7 +51,8 @@ def find(case: Case, cohort: Cohort) -> Iterator[Finding]:
 def _note_starvation(case: Case, cohort: Cohort) -> None:
     shares = cohort.starved_ns.sum(axis=0) / np.maximum(cohort["dur_ns"].sum(axis=0), 1)
     if starved := [cohort.streams[column] for column in np.flatnonzero(shares > _STARVED_SHARE)]:
-        who = wording.subject([stream.rank for stream in starved], cohort.role, "waits", "wait")
+        who = wording.subject([stream.rank for stream in starved], cohort.role, "waited")
+        who += case.in_attempt(starved[0])
         case.note(
             f"{who} for a processor for up to {wording.percent(shares.max())} of the time, on "
             f"{wording.names(hosts_of(starved)) or 'its host'}. No rank is blamed for that load."
@@ -77,15 +83,40 @@ class _Peers:
                 f"There is too little data to compare {ranks}: too few steps are alike."
             )
             return
-        alike = defaultdict(list)
-        for suspect in self._suspects():
-            alike[suspect.phase, suspect.is_constant].append(suspect)
+        alike, found = defaultdict(list), list(self._suspects())
+        constant = [suspect for suspect in found if suspect.is_constant]
+        for suspect in found:
+            # A few ranks may each have a fault of their own. Many at once have one in common.
+            is_apart = suspect.is_constant and 1 < len(constant) <= _MAX_LOCATED_APART
+            where = self._locate([suspect], self._cells(constant)).where if is_apart else None
+            alike[suspect.phase, suspect.is_constant, where].append(suspect)
         groups = [self._without_bystanders(suspects) for suspects in alike.values()]
         groups = [group for group in groups if _pattern(group) is not None]
         for group in groups:
             others = [suspect for other in groups if other is not group for suspect in other]
             if finding := self._finding(group, self._cells(others)):
                 yield finding
+        self._note_fast_minority()
+
+    def _note_fast_minority(self) -> None:
+        saved = np.median(self._pace[:, None] - self._work[:, self._columns], axis=0)
+        is_fast = saved > max(_FAST_SHARE * np.median(self._cohort.step_ns), _MIN_EXTRA_NS)
+        if fast := [self._streams[column].rank for column in np.flatnonzero(is_fast)]:
+            self._case.note(
+                f"Most ranks work up to {wording.duration(saved.max())} longer in a step than "
+                f"{wording.ranks(fast, self._cohort.role)}. Either they all straggle, or that is "
+                "less work; the data cannot tell."
+            )
+
+    def _locate(self, suspects: list[_Suspect], also_slow: Mask) -> culprits.Culprit:
+        slow, usual = self._cells(suspects), np.zeros(self._busy.shape, bool)
+        usual[:, self._columns] = self._usable[:, None]
+        usual &= ~(slow | also_slow)
+        phase, extra_ns = suspects[0].phase, self._mean_extra(slow)
+        return culprits.locate(self._case, self._cohort, phase, slow, usual, extra_ns)
+
+    def _mean_extra(self, slow: Mask) -> float:
+        return float(self._extra[slow[:, self._columns]].mean())
 
     def _cells(self, suspects: list[_Suspect]) -> Mask:
         slow = np.zeros(self._busy.shape, bool)
@@ -100,12 +131,13 @@ class _Peers:
             _SPIKE_JITTERS * series.jitter(self._pace[usable]), _SPIKE_SHARE * step_ns, least
         )
         extra, rows = self._extra[usable], np.flatnonzero(usable)
-        for column in np.flatnonzero((extra > least).sum(axis=0) >= 2).tolist():
+        is_often_slow = (extra > least).sum(axis=0) >= min(len(rows), _MIN_STEPS_AFTER_ONSET) / 2
+        for column in np.flatnonzero(is_often_slow | (extra > spike).any(axis=0)).tolist():
             own, slow = extra[:, column], np.zeros(len(usable), bool)
             onset = 0 if _is_steady(own, least) else series.rise(own, 2, _MIN_STEPS_AFTER_ONSET)
             is_constant = onset is not None and _is_steady(own[onset:], least)
             slow[rows[onset:] if is_constant else rows[own > spike]] = True
-            if slow.sum() >= 2:
+            if slow.any():
                 by_phase = self._extra_by_phase(slow, column)
                 yield _Suspect(column, slow, is_constant, max(by_phase, key=by_phase.__getitem__))
 
@@ -130,12 +162,7 @@ class _Peers:
         lasting = min(saved, saved_unstarved) / (wall_since if pattern == "constant" else wall)
         if pattern is None or lasting < self._min_cost:
             return None
-        extra_ns = float(self._extra[slow[:, self._columns]].mean())
-        usual = np.zeros_like(slow)
-        usual[:, self._columns] = cohort.is_ordinary[:, None]
-        culprit = culprits.locate(
-            self._case, cohort, suspects[0].phase, slow, usual & ~slow, extra_ns
-        )
+        culprit = self._locate(suspects, also_slow)
         if self._shares_host and not self._stands_out(suspects, culprit):
             return None
         guilty = [self._streams[suspect.column] for suspect in suspects]
@@ -147,7 +174,7 @@ class _Peers:
             last_step=int(cohort.steps[rows[-1]]),
             slow_step_count=len(rows),
             compared_step_count=int(self._usable.sum()),
-            extra_ns=round(extra_ns),
+            extra_ns=round(self._mean_extra(slow)),
             mean_step_ns=round(cohort.step_ns.mean()),
             replayed_step_ns=round(cohort.step_ns.mean() * (1 - cost)),
             timed_on=cohort.timed_on,
@@ -158,7 +185,7 @@ class _Peers:
         has_onset = pattern == "constant" and rows[0] > np.flatnonzero(self._usable)[0]
         return Finding(
             kind="straggler",
-            severity="warning" if max(cost, lasting) >= _WARNING_COST else "info",
+            severity="warning" if max(cost, lasting) >= WARNING_COST else "info",
             ranks=ranks,
             role=cohort.role,
             attempt=guilty[0].attempt,
@@ -176,6 +203,8 @@ class _Peers:
 
     def _without_bystanders(self, suspects: list[_Suspect]) -> list[_Suspect]:
         """A rank that had a hiccup or two in the same phase is not guilty with the rest."""
+        if suspects[0].is_constant:
+            return suspects
         totals = [self._extra[suspect.slow, suspect.column].sum() for suspect in suspects]
         return [
             suspect
@@ -213,7 +242,9 @@ def _pattern(suspects: list[_Suspect]) -> Pattern | None:
     slow_steps = np.any([suspect.slow for suspect in suspects], axis=0).sum()
     spikes = sum(int(suspect.slow.sum()) for suspect in suspects)
     if len(suspects) > 1 and slow_steps > 0.6 * spikes:
-        return "rotating" if spikes >= _MIN_ROTATING_SPIKES else None
+        # One hiccup on each rank is a pattern only if that fills a good part of the steps.
+        recurs = spikes >= 2 * len(suspects) or slow_steps >= len(suspects[0].slow) / 3
+        return "rotating" if spikes >= _MIN_ROTATING_SPIKES and recurs else None
     return "occasional" if slow_steps >= _MIN_SPIKES else None
 
 

@@ -1,0 +1,135 @@
+"""Finds the step at which a job became slower for good, and what changed there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trace_collector.analysis.diagnosis import culprits, series, wording
+from trace_collector.analysis.diagnosis.case import Case
+from trace_collector.analysis.diagnosis.cohorts import Cohort, Matrix
+from trace_collector.analysis.diagnosis.findings import (
+    WARNING_COST,
+    Finding,
+    RegressionEvidence,
+    StragglerEvidence,
+)
+from trace_collector.model.tables import PHASES, Ints
+
+_MIN_SLOWDOWN, _MIN_SLOWDOWN_NS = 1.10, 1_000_000
+# Steps in a block, and the least number of blocks before and after. Blocks of several steps show
+# a slowdown that strikes only some of them.
+_SCALES = ((1, 6, 8), (12, 2, 3))
+_ONSET_SLACK = 12
+
+
+@dataclass(frozen=True)
+class _Rise:
+    rows: Ints  # The cohort's ordinary steps.
+    onset: int  # Among those.
+    block: int
+
+    def before(self, times: Matrix) -> float:
+        return float(np.median(_blocks(times[self.rows[: self.onset]], self.block)))
+
+    def after(self, times: Matrix) -> float:
+        return float(np.median(_blocks(times[self.rows[self.onset :]], self.block)))
+
+    def change(self, times: Matrix) -> float:
+        return self.after(times) - self.before(times)
+
+
+def find(case: Case, cohort: Cohort, stragglers: Sequence[Finding]) -> Iterator[Finding]:
+    if (rise := _rise(cohort)) is None:
+        return
+    rows, first = rise.rows, int(rise.rows[rise.onset])
+    before, after = rise.before(cohort.step_ns), rise.after(cohort.step_ns)
+    step = int(cohort.steps[first])
+    change = f"At step {step:,} the step time went from {wording.duration(before)} to "
+    change += wording.duration(after)
+    if rise.change(cohort.starved_ns.max(axis=1)) > 0.4 * (after - before):
+        case.note(f"{change}, as other work took the host's processors.")
+        return
+    phases = {phase: np.median(cohort[f"{phase}_ns"], axis=1) for phase in PHASES}
+    changes = {phase: rise.change(times) for phase, times in phases.items()}
+    cost = (after - before) * (len(rows) - rise.onset) / max(cohort.step_ns.sum(), 1)
+    if cause := next((each for each in stragglers if _explains(each, step, cost)), None):
+        phase, where, cost = cause.phase or "other", cause.where, min(cost, cause.cost_fraction)
+        reason = f"as {wording.ranks(cause.ranks, cause.role)} straggled"
+    else:
+        phase = max(changes, key=changes.__getitem__)
+        culprit = _locate(case, cohort, rise, phase)
+        local = max(1 + changes[phase] / max(rise.before(phases[phase]), 1), culprit.ratio)
+        is_named = culprit.where is not None and culprit.ratio == 0 and phase != "data"
+        if not (
+            is_named
+            or cohort.timed_on == "device"
+            or series.is_more_than_noise(after / before, local)
+        ):
+            if not stragglers:
+                case.note(f"{change}, in all of its parts alike, as when a processor slows down.")
+            return
+        where, reason = culprit.where, f"with the time going to {culprit.text}"
+    yield Finding(
+        kind="regression",
+        severity="warning" if cause is None and 1 - before / after >= WARNING_COST else "info",
+        ranks=[],
+        role=cohort.role,
+        attempt=cohort.streams[0].attempt,
+        phase=phase,
+        where=where,
+        cost_fraction=round(min(cost, 1.0), 4),
+        message=f"{change}, {reason}.",
+        evidence=RegressionEvidence(
+            step=step,
+            before_ns=round(before),
+            after_ns=round(after),
+            phase_changes_ns={name: round(each) for name, each in changes.items()},
+        ),
+        **case.links(
+            cohort.streams[:1],
+            cohort.streams,
+            *cohort.window(first - 2, min(first + 6, int(rows[-1]))),
+        ),
+    )
+
+
+def _rise(cohort: Cohort) -> _Rise | None:
+    rows = np.flatnonzero(cohort.is_ordinary)
+    step_ns = cohort.step_ns[rows]
+    for block, least_before, least_after in _SCALES:
+        if (index := series.rise(_blocks(step_ns, block), least_before, least_after)) is None:
+            continue
+        rise = _Rise(rows, index * block, block)
+        before, after = rise.before(cohort.step_ns), rise.after(cohort.step_ns)
+        if before > 0 and after > max(before * _MIN_SLOWDOWN, before + _MIN_SLOWDOWN_NS):
+            # The first slow step lies in the first slow block, or at the end of the one before.
+            start = (index - 1) * block + 1
+            return _Rise(
+                rows, start + int(np.argmax(step_ns[start:] > (before + after) / 2)), block
+            )
+    return None
+
+
+def _blocks(times: Matrix, size: int) -> Matrix:
+    size = max(min(size, len(times)), 1)
+    means: Matrix = times[: len(times) // size * size].reshape(-1, size).mean(axis=1)
+    return means
+
+
+def _locate(case: Case, cohort: Cohort, rise: _Rise, phase: str) -> culprits.Culprit:
+    before, after = rise.before(cohort.step_ns), rise.after(cohort.step_ns)
+    later = rise.rows[rise.onset :]
+    later = later[cohort.step_ns[later] > (before + after) / 2]
+    slow, earlier = (np.zeros((len(cohort.steps), len(cohort.streams)), bool) for _ in range(2))
+    slow[later], earlier[rise.rows[: rise.onset]] = True, True
+    extra_ns = float(np.median(cohort.step_ns[later])) - before
+    return culprits.locate(case, cohort, phase, slow, earlier, extra_ns)
+
+
+def _explains(straggler: Finding, step: int, cost: float) -> bool:
+    evidence = straggler.evidence
+    is_then = (
+        isinstance(evidence, StragglerEvidence) and abs(evidence.first_step - step) <= _ONSET_SLACK
+    )
+    return is_then and straggler.cost_fraction > cost / 2
