@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MAX_IN_FLIGHT = 4096
 _MAX_SHOWN = 16
 _MAX_REMEMBERED_KINDS = 1024
-_MAX_POSITIONS = 256
+_MAX_CHANNELS = 500
 
 
 class Channel:
@@ -35,8 +35,8 @@ class Channel:
 
 class Collective:
     __slots__ = (
-        *("bytes", "channel", "failed", "is_new", "on_device", "seq"),
-        *("site", "start", "step", "work"),
+        *("bytes", "channel", "failed", "handle", "is_done", "is_followed"),
+        *("is_new", "on_device", "seq", "site", "start", "step"),
     )
 
     def __init__(self, site: Site, size: int, step: int, start: int, on_device: bool) -> None:
@@ -48,8 +48,10 @@ class Collective:
         self.channel: Channel | None = None  # A receive from any rank learns it at the end.
         self.seq = 0
         self.is_new = self.failed = False
-        # Returns torch's handle, or None once the program has dropped it.
-        self.work: Callable[[], Any] | None = None
+        # Whether it has been issued, and its end has yet to be seen.
+        self.is_followed = False
+        self.is_done: Callable[[], bool] | None = None  # Where the backend can be asked.
+        self.handle: Callable[[], Any] | None = None  # A weak reference to the program's.
 
     def enter(self, channel: Channel) -> None:
         channel.count += 1
@@ -71,13 +73,16 @@ class InFlight:
         self._recorder = recorder
         self._lane = lane
         self.pending: dict[Collective, None] = {}  # Oldest first.
-        self.channels: dict[Channel, None] = {}
+        self.channels: dict[Channel, None] = {}  # The most recently used.
         self.awaited: Collective | None = None
 
     def add(self, collective: Collective) -> None:
         self.pending[collective] = None
         if collective.channel is not None:
+            self.channels.pop(collective.channel, None)
             self.channels[collective.channel] = None
+            if len(self.channels) > _MAX_CHANNELS:
+                self.channels.pop(next(iter(self.channels)), None)
         if len(self.pending) > _MAX_IN_FLIGHT:
             self.finish(next(iter(self.pending)), perf_counter_ns(), overlapped=True)
 
@@ -93,7 +98,8 @@ class InFlight:
         with self._recorder.lock:
             if self.pending.pop(collective, True):
                 return
-            collective.work, collective.failed = None, error is not None
+            collective.is_followed, collective.is_done = False, None
+            collective.failed = error is not None
             args = collective.args(',"overlapped":true' if overlapped else "")
             start = min(collective.start, end)
             lane = self._recorder.side_lane(start, end, "collectives")
@@ -133,7 +139,7 @@ class InFlight:
                         "is_new": shown.is_new,
                     }
                 )
-        return sorted(found, key=lambda position: not position["waiting"])[:_MAX_POSITIONS]
+        return found
 
 
 def _frame(collective: Collective, start: int, args: str) -> Frame:

@@ -7,16 +7,17 @@ import contextlib
 import os
 import threading
 
+from trace_client.descriptors import Descriptor
+
 
 class Starvation:
     """Counts for the thread that creates it."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self._file: int | None = None
+        self._file: Descriptor | None = None
         with contextlib.suppress(OSError):
-            self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-            self._identity = os.fstat(self._file)
+            self._file = Descriptor(os.open("/proc/thread-self/schedstat", os.O_RDONLY))
         self._counted = self._read()
         self._total = 0
 
@@ -38,13 +39,12 @@ class Starvation:
         if self._file is None:
             return 0
         try:
-            return int(os.pread(self._file, 64, 0).split()[1])
+            return int(os.pread(self._file.number, 64, 0).split()[1])
         except (OSError, ValueError, IndexError):  # The program may have closed all descriptors.
             self._file = None
             return 0
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            # By now the number may belong to one of the program's files.
-            if self._file is not None and os.path.samestat(os.fstat(self._file), self._identity):
-                os.close(self._file)
+        with contextlib.suppress(Exception):  # The interpreter may be half gone.
+            if self._file is not None:
+                self._file.close()

@@ -67,9 +67,17 @@ def start(*, since_import: bool = False) -> Recorder | None:
         if not _couriers and not _exiting:
             _open(_settings(), 0, _imported_at if since_import else perf_counter_ns())
         _known_to_be_off = not _couriers
-        if recorder is None and _undelivered is not None:
+        if recorder is None and (_couriers or _undelivered is not None):
             _switch()
+            _probe_if_distributed()
     return recorder
+
+
+def _watch_start_up() -> None:
+    """Report on a rank that has made no call yet. Its first call still installs the probes."""
+    with lock:
+        if not _couriers and not _exiting and (courier := _connect(_settings(), 0, _imported_at)):
+            watchdog.follow(courier.watched)
 
 
 def look_at_environment_again() -> None:
@@ -163,7 +171,15 @@ def _settings() -> Settings:
 
 
 def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
-    is_only_timed_out = startup.disarm()
+    startup.disarm()
+    if (courier := _connect(settings, ordinal, started)) is not None:
+        hide_from_compiler()
+        _switch()
+        _probe_if_distributed()
+    return courier
+
+
+def _connect(settings: Settings, ordinal: int, started: int) -> Courier | None:
     if settings.url is None:
         return None
     try:
@@ -179,10 +195,6 @@ def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
     if identity.is_loader_worker():  # It fetches ahead, for steps that it cannot know.
         courier.recorder.steps.renumber(-1)
     _couriers.append(courier)
-    hide_from_compiler()
-    _switch()
-    if not is_only_timed_out:  # Probes are installed on the program's own threads.
-        _probe_if_distributed()
     return courier
 
 
@@ -240,4 +252,4 @@ def _forget_parent() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_parent)
-startup.arm(lambda: start(since_import=True))
+startup.arm(_watch_start_up)

@@ -17,7 +17,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-_pipe: tuple[int, int] | None = None
+from trace_client.descriptors import Descriptor
+
+_pipe: tuple[Descriptor, Descriptor] | None = None
 _watcher: threading.Thread | None = None
 _forking = threading.local()
 
@@ -26,10 +28,11 @@ def install(before_dying: Callable[[], None]) -> None:
     global _pipe, _watcher
     if sys.platform == "win32" or is_handled(signal.SIGTERM):
         return
-    _pipe = reader, writer = os.pipe()
+    reader, writer = os.pipe()
+    _pipe = Descriptor(reader), Descriptor(writer)
     os.set_blocking(writer, False)
     _watcher = threading.Thread(
-        target=_watch, args=(reader, before_dying), name="trace-sigterm", daemon=True
+        target=_watch, args=(_pipe[0], before_dying), name="trace-sigterm", daemon=True
     )
     _watcher.start()
     faulthandler.register(signal.SIGTERM, file=writer, all_threads=False)
@@ -41,7 +44,7 @@ def finish_pending() -> None:
         _watcher.join(timeout=10)
 
 
-def _watch(reader: int, before_dying: Callable[[], None]) -> None:
+def _watch(reader: Descriptor, before_dying: Callable[[], None]) -> None:
     was_signalled = _is_readable(reader, None)  # Or else the program has closed the pipe.
     try:
         if was_signalled:  # The handler stays meanwhile: under Slurm, torchrun signals again.
@@ -53,10 +56,10 @@ def _watch(reader: int, before_dying: Callable[[], None]) -> None:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _is_readable(reader: int, timeout_ms: int | None) -> bool:
+def _is_readable(reader: Descriptor, timeout_ms: int | None) -> bool:
     poll = select.poll()
-    poll.register(reader, select.POLLIN)
-    return any(events & select.POLLIN for _, events in poll.poll(timeout_ms))
+    poll.register(reader.number, select.POLLIN)
+    return any(events & select.POLLIN for _, events in poll.poll(timeout_ms)) and reader.is_ours
 
 
 def is_handled(number: int) -> bool:
@@ -86,7 +89,7 @@ def _after_fork_in_child() -> None:
         if handler not in (signal.SIG_DFL, None):  # Unregistering also removed the program's.
             signal.signal(signal.SIGTERM, handler)
         for descriptor in _pipe:
-            os.close(descriptor)
+            descriptor.close()
         _pipe = None
     _after_fork()
 

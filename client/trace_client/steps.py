@@ -32,7 +32,7 @@ class Steps:
         self._frame = lane.open(_STEP, recorder.started)
         self.in_progress = False
         self.has_module_spans = self.has_gradients = False
-        self.finished_count = 0
+        self.finished_count = self.model_call_count = 0
         # Where the last step ended, or else where the first began.
         self.training_lane: Lane | None = None
         self.starvation: Starvation | None = None
@@ -75,6 +75,7 @@ class Steps:
             self._amounts.clear()
 
     def note_model_call(self, now: int) -> None:
+        self.model_call_count += 1
         if not self.in_progress:
             self.note_work(now)
         if not self.finished_count:  # Another thread may have fetched the first batch.

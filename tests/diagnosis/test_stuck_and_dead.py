@@ -96,6 +96,11 @@ HANGS = {
         [1],
         "never entered",
     ),
+    "all stop with work queued on the device": (
+        [stall(at(8), activity="busy")] * 4,
+        [0, 1, 2, 3],
+        "train.py:1",
+    ),
     "alone in the model": ([stall(phase="forward", module="head")], [0], "in module head"),
 }
 

@@ -143,6 +143,47 @@ def test_ddp_its_hooks_fsdp_and_dtensor_are_seen_and_unchanged(ranks, sink, run)
     assert layouts == [{"tp": rank} for rank in everyone]
 
 
+def test_unusual_uses_keep_their_meaning_and_their_memory(ranks, sink, run):
+    source = """
+        import weakref
+        from datetime import timedelta
+        from torch.distributed import _functional_collectives as functional
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        class Own(dist.Work):
+            def wait(self, timeout):
+                return super().wait(timeout)
+
+        dist.init_process_group("gloo")
+        replica = DDP(nn.Sequential(nn.Linear(600, 600), nn.Linear(600, 600)), bucket_cap_mb=1)
+        replica.register_comm_hook(None, fp16_compress_hook)
+        tc.watch(replica)
+        for step in range(3):
+            time.sleep(0.3 * (rank == 1 and step > 0))  # In step 1, DDP rebuilds its buckets.
+            replica(torch.ones(600)).sum().backward()
+            tc.step()
+        part = functional.reduce_scatter_single(torch.ones(8), "sum", 0, dist.group.WORLD).wait()
+        kept = weakref.ref(part.untyped_storage())
+        del part
+        assert kept() is None
+        unawaited = dist.all_reduce(torch.ones(1), async_op=True)
+        while not unawaited.is_completed():
+            time.sleep(0.01)
+        tc.step()
+        try:
+            Own().wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            assert "timed out" in str(error), error
+    """
+    ranks(2, source).finish()
+    steps = sink.get(f"/runs/{run}/steps", steps="1-2", ranks="0")["steps"]
+    assert min(step["phases"]["communication"] for step in steps) > 200 * MS
+    buckets = [parts[0] for parts in matched(sink, run, steps="2")]
+    assert len(buckets) > 1 and min(part["wait_ns"] for part in buckets) > 200 * MS
+    last = [(parts[0]["op"], parts[0]["overlapped"]) for parts in matched(sink, run, steps="3")]
+    assert last == [("reduce_scatter", False), ("all_reduce", True)]
+
+
 def test_ranks_skewed_by_seconds_line_up_within_the_bound(ranks, sink, run):
     skew = """
         import os, socket, time

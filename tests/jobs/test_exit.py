@@ -162,3 +162,18 @@ def test_loader_workers_record_as_helpers(programs, sink):
     assert (len(shown["ranks"]), len(shown["helpers"])) == (1, 2)
     assert rows["decode"]["calls"] == rows["data"]["calls"] == rows["Linear.forward"]["calls"] == 8
     assert [span["args"] for span in sink.spans(run) if span["name"] == "decode"] == [{}] * 8
+
+
+def test_a_program_that_closes_all_descriptors_keeps_its_life_and_its_files(programs):
+    source = """
+        import os, time, trace_client as tc
+        tc.step()
+        assert tc.flush()
+        time.sleep(0.3)
+        os.closerange(3, 256)
+        files = [open(f"file{number}", "w+") for number in range(20)]
+        time.sleep(0.7)
+        print(sum(os.path.getsize(file.name) for file in files), flush=True)
+        os._exit(0)
+    """
+    assert programs.run(source).stdout == "0\n"

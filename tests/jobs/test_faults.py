@@ -70,16 +70,19 @@ def test_failures_are_found(launcher, sink, run):
     assert found["lost"]["evidence"]["lost"][0]["allocated_bytes"] > 2**26
 
 
-def test_a_hang_before_the_first_call_to_the_client(ranks, sink, run):
-    source = """
-        while rank == 1:
-            time.sleep(1)
-        dist.init_process_group("gloo")
+@pytest.mark.parametrize("call", ["init_process_group", "barrier"])
+def test_a_hang_before_the_first_call_to_the_client(ranks, sink, run, call):
+    source = f"""
+        for call, arguments in (("init_process_group", ["gloo"]), ("barrier", [])):
+            while rank == 1 and call == {call!r}:
+                time.sleep(1)
+            getattr(dist, call)(*arguments)
     """
     ranks(2, source, TRACE_HANG_SECONDS=1)
 
     def with_both_stacks():
         found = sink.has_run(run) and diagnosis(sink, run)["findings"]
+        found = found and f"never entered {call}" in found[0]["message"] and found
         return (
             found
             and len(found[0]["evidence"]["stacks"]) == 2
@@ -88,10 +91,7 @@ def test_a_hang_before_the_first_call_to_the_client(ranks, sink, run):
         )
 
     (finding,) = wait_for(with_both_stacks)
-    assert (
-        "never entered init_process_group" in finding["message"]
-        and "program.py:" in finding["where"]
-    )
+    assert finding["kind"] == "hang" and "program.py:" in finding["where"]
 
 
 PAUSES = {
@@ -149,7 +149,8 @@ def test_what_makes_progress_or_has_nothing_to_do_is_no_hang(ranks, sink, run):
         def log():
             while True:
                 with tc.span("poll"):
-                    tc.counter("temperature", 1), time.sleep(0.1)
+                    tc.counter("temperature", 1), dist.barrier(own), time.sleep(0.1)
+        own = dist.new_group()
         __import__("threading").Thread(target=log).start()
         dist.barrier() if rank else time.sleep(3600)
     """

@@ -71,7 +71,7 @@ class Progress:
 
     def _current_marks(self) -> list[object]:
         recorder = self._recorder
-        marks: list[object] = [recorder.steps.finished_count, recorder.budget.phase_cost_ns]
+        marks: list[object] = [recorder.steps.finished_count, recorder.steps.model_call_count]
         for lane in self._lanes():
             innermost = lane.stack[-1]
             marks += (innermost[START], innermost[CHILDREN_NS], lane.counter_count)

@@ -5,7 +5,6 @@ process that then has `faulthandler` dump the stacks, which needs no lock, and s
 It asks by a signal, because `dump_traceback_later` has one timer, which is the program's to use.
 """
 
-import contextlib
 import faulthandler
 import json
 import os
@@ -16,6 +15,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from trace_client.descriptors import Descriptor
 from trace_client.sigterm import is_handled
 
 _PROGRAM = Path(__file__).with_name("sentinel.py")
@@ -27,7 +27,7 @@ class SentinelLink:
     system calls is interrupted."""
 
     def __init__(self) -> None:
-        self._pipe: int | None = None
+        self._pipe: Descriptor | None = None
         self._was_started = False
         self._briefing: dict[str, Any] | None = None
 
@@ -37,9 +37,12 @@ class SentinelLink:
             self._start()
         if (pipe := self._pipe) is None:
             return
+        if not pipe.is_ours:
+            self.close()
+            return
         line = b".\n" if briefing == self._briefing else json.dumps(briefing).encode() + b"\n"
         try:
-            if os.write(pipe, line) == len(line):
+            if os.write(pipe.number, line) == len(line):
                 self._briefing = briefing
         except BlockingIOError:
             pass
@@ -51,8 +54,7 @@ class SentinelLink:
         if pipe is not None:
             if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
                 faulthandler.unregister(signal.SIGURG)
-            with contextlib.suppress(OSError):
-                os.close(pipe)
+            pipe.close()
 
     def _start(self) -> None:
         is_python = Path(sys.executable or "").name.startswith("python")
@@ -61,13 +63,14 @@ class SentinelLink:
             return
         # Should the sentinel die, writing to it must not end a program that has asked for that.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-        reader, self._pipe = os.pipe()
-        os.set_blocking(self._pipe, False)
-        faulthandler.register(signal.SIGURG, file=self._pipe, all_threads=True)
+        reader, writer = os.pipe()
+        self._pipe = Descriptor(writer)
+        os.set_blocking(writer, False)
+        faulthandler.register(signal.SIGURG, file=writer, all_threads=True)
         search_path = [str(Path(__file__).parents[2]), *map(str, sys.path)]
         first_line = [os.getpid(), threading.get_native_id(), search_path]
         try:
-            os.write(self._pipe, json.dumps(first_line).encode() + b"\n")
+            os.write(writer, json.dumps(first_line).encode() + b"\n")
             subprocess.run(  # This returns at once: the sentinel forks, so as to be nobody's child.
                 [sys.executable, "-S", _PROGRAM],
                 stdin=reader,

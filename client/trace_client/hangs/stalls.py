@@ -37,7 +37,7 @@ def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
     lines = [stacks.lines_of((frame, frame.f_lineno) for frame in each) for each in frames]
     phase = recorder.training_clock().phase
     positions = recorder.in_flight.positions(phase == COMMUNICATION)
-    if rendezvous := _rendezvous(lines[0], progress.last_ns):
+    if rendezvous := _rendezvous(lines[0], progress.last_ns, has_probes=bool(positions)):
         phase, positions = COMMUNICATION, [rendezvous, *positions]
     is_idle = _is_idle(recorder, lines[0])
     return {
@@ -55,9 +55,10 @@ def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
     }
 
 
-def _rendezvous(lines: list[Line], since: int) -> dict[str, Any] | None:
+def _rendezvous(lines: list[Line], since: int, has_probes: bool) -> dict[str, Any] | None:
+    """Until the probes have seen a collective, the stack is all that tells of one."""
     calls = (name for file, _, name in lines if file.endswith("distributed_c10d.py"))
-    call = next((name for name in calls if name in _RENDEZVOUS), None)
+    call = next((name for name in calls if name in _RENDEZVOUS or not has_probes), None)
     placement = process_group.placement() or launchers.placement(os.environ)
     if call is None or placement is None or (placement.world_size or 1) < 2:
         return None

@@ -38,8 +38,6 @@ def arm(start_recording: Callable[[], object]) -> None:
         _timer.start()
 
 
-def disarm() -> bool:
-    """Return whether it is the timer that asks."""
+def disarm() -> None:
     if _timer is not None:
         _timer.cancel()
-    return threading.current_thread() is _timer

@@ -14,6 +14,7 @@ _C: Any = torch._C
 _KEY = "BackendSelect"
 _BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META, _CPU, _SPARSE_CPU = _C.DispatchKey.Meta, _C.DispatchKey.CPU, _C.DispatchKey.SparseCPU
+WORK = _C._distributed_c10d.Work
 
 # Takes the names of an operator's arguments and the function that hands a call on.
 Observer = Callable[[list[str], Function], Function]
@@ -61,7 +62,7 @@ def unbox_group(boxed: Any) -> Any:
 
 def unbox_work(result: Any) -> Any:
     boxed = result[-1] if isinstance(result, tuple) else result
-    return None if boxed is None else _C._distributed_c10d.Work.unbox(boxed)
+    return None if boxed is None else WORK.unbox(boxed)
 
 
 def sender_of(work: Any) -> int:
@@ -74,11 +75,11 @@ def collectives_so_far(group: Any) -> int:
     return 0
 
 
-def work_wait() -> tuple[Any, str]:
-    return _C._distributed_c10d.Work, "wait"
-
-
 def blocking_collectives() -> list[tuple[Any, str]]:
     """DDP calls these, and they wait in C++."""
-    names = ("_broadcast_coalesced", "_verify_params_across_processes")
-    return [(dist, name) for name in names if hasattr(dist, name)]
+    targets = [(dist, "_broadcast_coalesced"), (dist, "_verify_params_across_processes")]
+    return [
+        each
+        for each in (*targets, (_C._distributed_c10d.Reducer, "_rebuild_buckets"))
+        if hasattr(*each)
+    ]

@@ -20,6 +20,7 @@ class Group:
     members: list[int]  # Their ranks in the world.
     own_rank: int
     channel: Channel
+    futureless: set[object] = field(default_factory=set)  # Operations that cannot be asked.
     _pairs: dict[tuple[int, int, int], Channel] = field(default_factory=dict)
 
     def between(self, peer: int, tag: int, *, sending: bool) -> Channel:

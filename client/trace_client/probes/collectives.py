@@ -22,7 +22,7 @@ from trace_client.in_flight import Collective
 from trace_client.lanes import Site
 from trace_client.messages import describe, warn_once
 from trace_client.phase_clock import COMMUNICATION
-from trace_client.probes import c10d_internals, channels, phases, torch_internals, waits
+from trace_client.probes import c10d_internals, channels, phases, waits
 from trace_client.probes.patching import Function
 from trace_client.recorder import Recorder
 
@@ -88,13 +88,17 @@ def enable(enabled: bool) -> None:
 
 
 def _wait_observer(hand_on: Function) -> Function:
-    blocking = waits.wrap_blocking(hand_on)
-
     def observe_wait(keys: Any, /, *args: Any) -> Any:
         global _calls_in_progress
         _calls_in_progress += 1
         try:
-            return (hand_on if c10d_internals.is_meta(keys) else blocking)(keys, *args)
+            if (
+                not _enabled
+                or (recorder := session.recorder) is None
+                or c10d_internals.is_meta(keys)
+            ):
+                return hand_on(keys, *args)
+            return waits.blocked_in(recorder, None, hand_on, keys, *args)
         finally:
             _calls_in_progress -= 1
 
@@ -157,7 +161,7 @@ def _trace(
         on_end = None
         if collective.channel is None:
             on_end = partial(_note_sender, collective, group, operator.argument("tag", args, 0))
-        _follow(recorder, collective, result, is_python, on_end)
+        _follow(recorder, collective, group, result, is_python, on_end)
     except Exception as error:
         recorder.in_flight.finish(collective, end)
         _switch_off(error)
@@ -195,20 +199,22 @@ def _begin(
 def _follow(
     recorder: Recorder,
     collective: Collective,
+    group: channels.Group,
     result: Any,
     is_python: bool,
     on_end: Callable[[Any], None] | None,
 ) -> None:
-    if collective.on_device and not is_python:
-        collective.work = waits.unknown_work
-    elif (work := c10d_internals.unbox_work(result)) is None:
-        waits.end_one(recorder, collective, perf_counter_ns())
-    elif is_python:
+    """The handle itself is never kept, as it keeps the tensors. NCCL may return none."""
+    work = c10d_internals.unbox_work(result) if is_python or not collective.on_device else None
+    if work is not None and is_python:
         waits.hand_to_program(collective, work, on_end)
-    else:
-        collective.work = lambda: work
-    if torch_internals.is_in_backward():
-        waits.await_at_end_of_backward(recorder)
+    if work is not None and not collective.on_device and collective.site not in group.futureless:
+        try:
+            collective.is_done = work.get_future().done
+        except RuntimeError:
+            group.futureless.add(collective.site)
+    collective.is_followed = True
+    waits.note_issued(recorder)
 
 
 def _note_sender(collective: Collective, group: channels.Group, tag: int, work: Any) -> None:

@@ -63,7 +63,7 @@ class Wait:
             if self._awaited is None:
                 _end_all(recorder, end, failure)
             else:
-                end_one(recorder, self._awaited, end, failure)
+                _end_one(recorder, self._awaited, end, failure)
         except Exception as problem:
             warn_once("waits", f"some collectives have no end ({describe(problem)})")
         _thread.just_returned = None
@@ -73,6 +73,8 @@ class Wait:
 class _Thread(threading.local):
     # Torch hands the program this same object only if it is still alive when the call returns.
     just_returned: Any = None
+    # Within a call that blocks if it issues a collective: its wait, once there is one.
+    may_block: list[Wait] | None = None
 
 
 _thread = _Thread()
@@ -117,11 +119,19 @@ def blocked_in(
 def hand_to_program(
     collective: Collective, work: Any, on_end: Callable[[Any], None] | None
 ) -> None:
-    collective.work, _thread.just_returned = weakref.ref(work), work
+    collective.handle, _thread.just_returned = weakref.ref(work), work
     _by_work[work] = collective, on_end
 
 
-def await_at_end_of_backward(recorder: Recorder) -> None:
+def note_issued(recorder: Recorder) -> None:
+    """Prepare for a wait in C++, where the caller of a collective is about to make one."""
+    if _thread.may_block == []:
+        _thread.may_block = [Wait(recorder, None)]
+    elif is_in_backward():
+        _await_at_end_of_backward(recorder)
+
+
+def _await_at_end_of_backward(recorder: Recorder) -> None:
     """DDP waits in a C++ callback, which it queues after its last bucket and so after this."""
     global _awaited_backward
     if (backward := torch_internals.backward_id()) != _awaited_backward:
@@ -134,22 +144,10 @@ def end_backward(error: BaseException | None = None) -> None:
         _after_backward.pop().end(error)
 
 
-def end_one(recorder: Recorder, collective: Collective, now: int, error: Any = None) -> None:
-    collective.work, device = None, recorder.device
-    finish = partial(recorder.in_flight.finish, collective, error=error)
-    if error or not (collective.on_device and device and device.when_reached(finish)):
-        finish(now)
-    else:
-        collective.work = _being_timed
-
-
 def collect_finished(recorder: Recorder, now: int, *, oldest_only: bool = False) -> None:
-    """End the collectives that have completed without a wait, or that the program has dropped."""
+    """End the collectives that have completed without a wait."""
     for collective in list(recorder.in_flight.pending):
-        if collective.work is None or collective.work is _being_timed:
-            continue
-        work = collective.work()
-        if work is None or (not collective.on_device and work.is_completed()):
+        if (is_done := collective.is_done) is not None and is_done():
             recorder.in_flight.finish(collective, now, overlapped=True)
         elif oldest_only:
             return
@@ -159,27 +157,25 @@ def end_step(recorder: Recorder, now: int) -> None:
     _thread.just_returned = None
     end_backward()
     if recorder.in_flight.pending:
-        _end_all(recorder, now, None)
+        collect_finished(recorder, now)
+        _end_all(recorder, now, None, overlapped=True)
 
 
-def unknown_work() -> Any:
-    """Stands for the handle of a collective that C++ has put on a device. It may pin memory."""
-    return unknown_work
+def _end_one(
+    recorder: Recorder, collective: Collective, now: int, error: Any, overlapped: bool = False
+) -> None:
+    collective.is_followed, device = False, recorder.device
+    finish = partial(recorder.in_flight.finish, collective, error=error, overlapped=overlapped)
+    if error or not (collective.on_device and device and device.when_reached(finish)):
+        finish(now)
 
 
-def _being_timed() -> Any:
-    return None
-
-
-def _end_all(recorder: Recorder, now: int, error: type[BaseException] | None) -> None:
+def _end_all(recorder: Recorder, now: int, error: Any, overlapped: bool = False) -> None:
+    """End what is done, and what can neither be asked nor be waited for by the program."""
     for collective in list(recorder.in_flight.pending):
-        if collective.work is None or collective.work is _being_timed:
-            continue
-        work = collective.work()
-        if work is None:
-            recorder.in_flight.finish(collective, now, overlapped=True)
-        elif error or work is unknown_work or (not collective.on_device and work.is_completed()):
-            end_one(recorder, collective, now, error)
+        is_done, is_held = collective.is_done, collective.handle and collective.handle() is not None
+        if collective.is_followed and (error or (is_done() if is_done else not is_held)):
+            _end_one(recorder, collective, now, error, overlapped)
 
 
 def _begin_after_backward(recorder: Recorder) -> None:
@@ -188,23 +184,24 @@ def _begin_after_backward(recorder: Recorder) -> None:
     torch_internals.after_backward(end_backward)
 
 
-def _wrap_wait(wait: Function) -> Function:
-    def traced_wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not _enabled or (recorder := session.recorder) is None:
-            return wait(work, *args, **kwargs)
+def _wrap_wait(original: Function) -> Function:
+    # By this name, pybind tells a subclass's `super().wait()` from a call to be sent back to it.
+    def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = not is_compiling() and type(work) is c10d_internals.WORK
+        if not (is_plain and _enabled) or (recorder := session.recorder) is None:
+            return original(work, *args, **kwargs)
         collective, on_end = _by_work.pop(work, (None, None))
+        if on_end is None:
+            return blocked_in(recorder, collective, original, work, *args, **kwargs)
+        return blocked_in(recorder, collective, _then, on_end, original, work, *args, **kwargs)
 
-        def wait_for_sender() -> Any:
-            result = wait(work, *args, **kwargs)
-            if on_end is not None:
-                on_end(work)
-            return result
+    return wait
 
-        if on_end is not None:
-            return blocked_in(recorder, collective, wait_for_sender)
-        return blocked_in(recorder, collective, wait, work, *args, **kwargs)
 
-    return traced_wait
+def _then(on_end: Function, wait: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = wait(work, *args, **kwargs)
+    on_end(work)
+    return result
 
 
 def _wrap_stream_wait(wait_event: Function) -> Function:
@@ -222,16 +219,26 @@ def _wrap_stream_wait(wait_event: Function) -> Function:
     return traced_wait_event
 
 
-def wrap_blocking(function: Function) -> Function:
+def _wrap_blocking(function: Function) -> Function:
     def traced_blocking_call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not _enabled or (recorder := session.recorder) is None:
+        if is_compiling() or not _enabled:
             return function(*args, **kwargs)
-        return blocked_in(recorder, None, function, *args, **kwargs)
+        _thread.may_block, failure = [], None
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            begun, _thread.may_block = _thread.may_block, None
+            for wait in begun or ():
+                wait.end(failure)
+            del failure  # Or its traceback and this frame would keep each other alive.
 
     return traced_blocking_call
 
 
 _patches = [
-    Patch(*c10d_internals.work_wait(), _wrap_wait),
-    *(Patch(*target, wrap_blocking) for target in c10d_internals.blocking_collectives()),
+    Patch(c10d_internals.WORK, "wait", _wrap_wait),
+    *(Patch(*target, _wrap_blocking) for target in c10d_internals.blocking_collectives()),
 ]

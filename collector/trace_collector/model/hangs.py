@@ -128,6 +128,8 @@ class _Standing:
         # What a device has queued shows as unfinished until its host next looks.
         if not is_cycle and activities == {"idle"}:
             return None
+        if not is_cycle and "waiting" not in activities:
+            return Hang("stuck", ranks, positions=positions)
         if not is_cycle and (len(counts) == 1 or activities != {"waiting"}):
             return Hang("all_entered", [], ranks, positions[ranks[0]], positions)
         # The odd ones out are to blame, and in a tie those that have never made this call before.

@@ -1,5 +1,6 @@
 """Finds what slow steps spend their extra time on: the phase, and in it the module or span."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ def locate(
     """`slow` and `usual` pick cells of the cohort. The slow ones take `extra_ns` longer."""
     for column, (where, text) in _INTERRUPTIONS.items():
         if cohort[column][slow].mean() - np.median(cohort[column][usual]) > _MOST * extra_ns:
-            return Culprit(where, f"{text}, during {_during(phase)}")
+            return Culprit(where, f"{text}, during {_during(phase)}", math.inf)
     if phase == "data":
         return Culprit("data", "waiting for data")
     if phase == "communication":
@@ -93,12 +94,9 @@ def _innermost(
     if best is not None and not best[0] and extra[best] > needed:
         path, name = best
         return culprit(name, f"the span {name}" if path is None else f"{name} itself", [best])
-    enough = [path for path, sites in by_path.items() if sum(map(extra.get, sites)) > needed]  # type: ignore[arg-type]
-    path = max(
-        enough,
-        key=lambda path: (path.count("."), sum(extra[s] for s in by_path[path])),
-        default=None,
-    )
+    totals = {path: sum(extra[site] for site in sites) for path, sites in by_path.items()}
+    enough = (path for path, total in totals.items() if total > needed)
+    path = max(enough, key=lambda path: (path.count("."), totals[path]), default=None)
     if path is None:
         return None
     return culprit(path, f"the {phase} of {wording.module(path)}", by_path[path])
@@ -123,10 +121,8 @@ def _self_times(case: Case, cohort: Cohort, cells: Mask, phase: str) -> dict[_Si
     for spans in view.spans(["category", "name", "module", "children_ns"]):
         for row in _by_site(spans).to_pylist():
             place = places.get((row["stream"], row["step"]))
-            is_wanted = (row["category"] == DEVICE_CATEGORY) == on_device and row[
-                "name"
-            ] not in _NO_PLACE
-            if place is not None and is_wanted and row["category"] != COLLECTIVE_CATEGORY:
+            is_place = row["name"] not in _NO_PLACE and row["category"] != COLLECTIVE_CATEGORY
+            if place is not None and is_place and (row["category"] == DEVICE_CATEGORY) == on_device:
                 times[row["module"], row["name"]][place] += row["self_ns_sum"]
     return times
 

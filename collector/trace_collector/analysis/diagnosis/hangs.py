@@ -144,9 +144,9 @@ def _who_waits_for_whom(hang: Hang, role: str, evidence: HangEvidence) -> str:
         advice = "No rank is missing, so look at the network and the devices."
         return f"Every member has entered {awaited}, and {waiting}. {advice}"
     if hang.cause == "stuck":
-        return (
-            f"{wording.subject(hang.culprits, role, 'has', 'have')} made no progress for {lasted}."
-        )
+        who = wording.subject(hang.culprits, role, "has", "have")
+        queued = " All have entered the collectives that their devices may be stuck in."
+        return f"{who} made no progress for {lasted}.{queued if hang.positions else ''}"
     if hang.cause == "absent":
         who = wording.subject(hang.culprits, role, "never entered")
         return f"{who} {awaited}, in which {waiting}."

@@ -60,12 +60,7 @@ def find(case: Case, cohort: Cohort, stragglers: Sequence[Finding]) -> Iterator[
         phase = max(changes, key=changes.__getitem__)
         culprit = _locate(case, cohort, rise, phase)
         local = max(1 + changes[phase] / max(rise.before(phases[phase]), 1), culprit.ratio)
-        is_named = culprit.where is not None and culprit.ratio == 0 and phase != "data"
-        if not (
-            is_named
-            or cohort.timed_on == "device"
-            or series.is_more_than_noise(after / before, local)
-        ):
+        if cohort.timed_on == "host" and not series.is_more_than_noise(after / before, local):
             if not stragglers:
                 case.note(f"{change}, in all of its parts alike, as when a processor slows down.")
             return

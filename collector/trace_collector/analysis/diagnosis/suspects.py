@@ -1,0 +1,128 @@
+"""Compares peers step by step, and picks those whose work stands out from chance.
+
+A rank's work is its step less its waits for other ranks, so those who wait are never suspected.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trace_collector.analysis.diagnosis import series
+from trace_collector.analysis.diagnosis.case import hosts_of
+from trace_collector.analysis.diagnosis.cohorts import Cohort, Matrix
+from trace_collector.analysis.diagnosis.findings import Pattern
+from trace_collector.model.tables import Ints, Mask
+
+_WORK_PHASES = ("data", "forward", "backward", "optimizer", "other")
+# The least cost worth a finding. Ranks that compute on one host's processors differ more by chance.
+_MIN_COST, _MIN_COST_SHARING = 0.03, 0.07
+_MIN_EXTRA_NS = 500_000
+_SPIKE_JITTERS, _SPIKE_SHARE = 5.0, 0.15
+_MIN_SPIKES, _MANY_SPIKES = 3, 6
+_MIN_STEPS_AFTER_ONSET = 10
+_TRACING_MARGIN = 1.5
+# A hypervisor takes a processor away for tens of milliseconds at a time, in any phase.
+_CONFINED, _LARGE_SPIKE_SHARE, _UNCONFINED_RATIO = 0.75, 0.5, 2.5
+
+
+@dataclass
+class Suspect:
+    column: int  # Among the peers.
+    slow: Mask  # Its slow steps.
+    is_constant: bool
+    phase: str
+
+
+class Comparison:
+    """`busy` and `work` have a column for each rank of the cohort, and `extra` for each peer."""
+
+    def __init__(self, cohort: Cohort, columns: Ints) -> None:
+        self.cohort, self.columns = cohort, columns
+        self.streams = [cohort.streams[column] for column in columns]
+        self.busy = cohort["dur_ns"] - cohort["communication_ns"]
+        self.work = np.maximum(self.busy - cohort.starved_ns, 0)
+        self.pace = series.lower_median(self.work[:, columns])
+        self.step_ns = float(np.median(cohort.step_ns[cohort.is_ordinary]))
+        # Module spans take time, which is held against no rank that has them while a peer has not.
+        tracing = cohort["tracing_ns"][:, columns]
+        allowance = _TRACING_MARGIN * tracing * (tracing == 0).any(axis=1, keepdims=True)
+        self.extra = self.work[:, columns] - self.pace[:, None] - allowance
+        self._phases = {phase: cohort[f"{phase}_ns"][:, columns] for phase in _WORK_PHASES}
+        self._phase_pace = {p: series.lower_median(times) for p, times in self._phases.items()}
+        self._shares_host = cohort.timed_on == "host" and len(hosts_of(self.streams)) <= 1
+        self.min_cost = _MIN_COST_SHARING if self._shares_host else _MIN_COST
+
+    def suspects(self) -> Iterator[Suspect]:
+        usable = self.cohort.is_ordinary
+        least = max(self.min_cost * self.step_ns, _MIN_EXTRA_NS)
+        jitter = series.jitter(self.pace[usable])
+        spike = max(_SPIKE_JITTERS * jitter, _SPIKE_SHARE * self.step_ns, least)
+        extra, rows = self.extra[usable], np.flatnonzero(usable)
+        is_often_slow = (extra > least).sum(axis=0) >= min(len(rows), _MIN_STEPS_AFTER_ONSET) / 2
+        for column in np.flatnonzero(is_often_slow | (extra > spike).any(axis=0)).tolist():
+            own, slow = extra[:, column], np.zeros(len(usable), bool)
+            onset = 0 if _is_steady(own, least) else series.rise(own, 2, _MIN_STEPS_AFTER_ONSET)
+            is_constant = onset is not None and _is_steady(own[onset:], least)
+            slow[rows[onset:] if is_constant else rows[own > spike]] = True
+            if slow.any():
+                medians = {p: np.median(self._extra_in(p, column, slow)) for p in _WORK_PHASES}
+                yield Suspect(column, slow, is_constant, max(medians, key=medians.__getitem__))
+
+    def cells(self, suspects: list[Suspect]) -> Mask:
+        slow = np.zeros(self.busy.shape, bool)
+        for suspect in suspects:
+            slow[:, self.columns[suspect.column]] = suspect.slow
+        return slow
+
+    def mean_extra(self, suspects: list[Suspect]) -> float:
+        return float(np.concatenate([self.extra[s.slow, s.column] for s in suspects]).mean())
+
+    def without_bystanders(self, suspects: list[Suspect]) -> list[Suspect]:
+        """A rank that had a hiccup or two in the same phase is not guilty with the rest."""
+        totals = [self.extra[suspect.slow, suspect.column].sum() for suspect in suspects]
+        least = 0 if suspects[0].is_constant else max(totals) / 3
+        return [suspect for suspect, total in zip(suspects, totals, strict=True) if total >= least]
+
+    def stands_out(self, suspects: list[Suspect], local_ratio: float) -> bool:
+        """Whether it is more than shared processors do by themselves.
+
+        `local_ratio` is how many times as long as usual the place that is to blame takes.
+        """
+        if not self._shares_host:
+            return True
+        phase = suspects[0].phase
+        rows = np.concatenate([np.flatnonzero(suspect.slow) for suspect in suspects])
+        extra = np.concatenate([self.extra[s.slow, s.column] for s in suspects])
+        in_phase = np.concatenate([self._extra_in(phase, s.column, s.slow) for s in suspects])
+        overall = 1 + float(np.median(extra / np.maximum(self.pace[rows], 1)))
+        if not suspects[0].is_constant:
+            is_confined = np.mean(in_phase > _CONFINED * extra) >= _CONFINED
+            is_large = np.median(extra) > _LARGE_SPIKE_SHARE * self.step_ns
+            if not (is_large or len(rows) >= _MANY_SPIKES):
+                return False
+            return bool(is_confined or overall > _UNCONFINED_RATIO)
+        phase_ratio = 1 + np.median(in_phase) / max(np.median(self._phase_pace[phase][rows]), 1)
+        return series.is_more_than_noise(overall, max(float(phase_ratio), local_ratio))
+
+    def _extra_in(self, phase: str, column: int, slow: Mask) -> Matrix:
+        extra: Matrix = self._phases[phase][slow, column] - self._phase_pace[phase][slow]
+        return extra
+
+
+def pattern_of(suspects: list[Suspect]) -> Pattern | None:
+    """Return None where there are too few slow steps for a pattern."""
+    if suspects[0].is_constant:
+        return "constant"
+    slow_steps = np.any([suspect.slow for suspect in suspects], axis=0).sum()
+    spikes = sum(int(suspect.slow.sum()) for suspect in suspects)
+    if len(suspects) > 1 and slow_steps > 0.6 * spikes:
+        # One hiccup on each rank is a pattern only if that fills a good part of the steps.
+        recurs = spikes >= 2 * len(suspects) or slow_steps >= len(suspects[0].slow) / 3
+        return "rotating" if spikes >= _MANY_SPIKES and recurs else None
+    return "occasional" if slow_steps >= _MIN_SPIKES else None
+
+
+def _is_steady(extra: Matrix, least: float) -> bool:
+    typical = np.median(extra)
+    return bool(typical > least and np.quantile(extra, 0.2) > 0.3 * typical)
