@@ -11,7 +11,7 @@ demo-stop:
 	@$(BIN)/python examples/demo.py --stop
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -29,12 +29,12 @@ def main() -> None:
             ]
 
         heading("Diagnosis: slowdowns, on an otherwise idle machine")
-        _slowdowns(run(plans.slowdowns(_SEED, 48)))
+        _slowdowns(run(plans.slowdowns(_SEED, 36)))
         heading("Diagnosis: slowdowns, beside two programs that keep taking a processor")
         with trials.loaded_machine(2):
-            _slowdowns(run(plans.slowdowns(_SEED + 1, 24)))
+            _slowdowns(run(plans.slowdowns(_SEED + 1, 18)))
         heading("Diagnosis: hangs, crashes, lost ranks, lack of memory and leaks")
-        _right(run(plans.failures(_SEED, 24)))
+        _right(run(plans.failures(_SEED, 16)))
 
 
 def _slowdowns(done: list[Trial]) -> None:

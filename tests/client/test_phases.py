@@ -154,3 +154,11 @@ def test_an_error_that_training_survives_is_no_finding(traced):
     assert [each["severity"] for each in traced.get("/diagnosis")["findings"]] == ["info"]
     tc.step()
     assert traced.get("/diagnosis")["findings"] == []
+
+
+def test_a_layout_can_be_stated_and_a_wrong_one_changes_nothing(traced, capsys):
+    tc.set_layout({"pp": torch.tensor(1), "dp": 0})
+    tc.set_layout({"pp": "first"})
+    tc.step()
+    assert traced.get("")["ranks"][0]["layout"] == {"pp": 1, "dp": 0}
+    assert "set_layout needs" in capsys.readouterr().err

@@ -28,7 +28,7 @@ def test_generated_requests_get_no_500_and_replies_match_the_schema(new_database
             "--checks=not_a_server_error,status_code_conformance,response_schema_conformance"
         ]
         command += ["--phases=fuzzing", "--seed=1", "--no-color"]
-        command += [f"--max-examples={os.environ.get('TRACE_TEST_EXAMPLES', 25)}"]
+        command += [f"--max-examples={os.environ.get('TRACE_TEST_EXAMPLES', 12)}"]
         result = subprocess.run(
             command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True
         )

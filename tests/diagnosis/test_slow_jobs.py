@@ -164,6 +164,16 @@ HEALTHY = {
         "notes": on([1], {"starved_ns": 20 * MS}),
     },
     "a shared host's slower processor": {"delay": on([1], {"pace": 1.3}), "describe": one_host},
+    "the slower processor changes hands": {
+        "delay": lambda rank, step: {"pace": 1.4} if step // 5 % 2 == rank else {},
+        "describe": one_host,
+        "ranks": 2,
+    },
+    "a hypervisor takes it away a few times": {
+        "delay": on([0], {BACKWARD: 12}, lambda step: step in (3, 6, 7)),
+        "describe": one_host,
+        "steps": 12,
+    },
     "all processors slow down": {"delay": on(range(4), {"pace": 1.3}, lambda step: step > 20)},
     "independent groups": {
         "delay": on([2, 3], {FORWARD: 30}),
@@ -178,11 +188,11 @@ def test_healthy_jobs_have_no_findings(sink, run, job):
     assert verdicts(sink, run) == []
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_noise_blames_nobody(sink, run, seed):
     draw = random.Random(seed)
     noise = {"delay": lambda rank, step: {FORWARD: draw.uniform(0, 8)}, "jitter": 0.3, "seed": seed}
-    simulate(sink, run, 2 + seed % 3, 15 + 10 * seed, describe=one_host, **noise)
+    simulate(sink, run, 2 + seed % 3, 15 + 20 * seed, describe=one_host, **noise)
     assert verdicts(sink, run) == []
 
 

@@ -211,9 +211,8 @@ def test_ranks_skewed_by_seconds_line_up_within_the_bound(ranks, sink, run):
         assert entered <= left
 
 
-@pytest.mark.parametrize("layout", ["", "tc.set_layout({'PP': rank})"], ids=["inferred", "stated"])
-def test_an_uneven_1f1b_pipeline_is_imbalanced_and_has_no_straggler(ranks, sink, run, layout):
-    source = f"""
+def test_an_uneven_1f1b_pipeline_is_imbalanced_and_has_no_straggler(ranks, sink, run):
+    source = """
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
         class Stage(nn.Linear):
@@ -226,7 +225,6 @@ def test_an_uneven_1f1b_pipeline_is_imbalanced_and_has_no_straggler(ranks, sink,
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         schedule = Schedule1F1B(PipelineStage(model, rank, 3, torch.device("cpu")), 4, nn.MSELoss())
         tc.watch(model, optimizer)
-        {layout}
         for _ in range(12):
             x = torch.ones(8, 8)
             schedule.step(x) if rank == 0 else schedule.step(target=x if rank == 2 else None)

@@ -152,7 +152,7 @@ def test_doctor_names_what_is_wrong(programs):
     assert "set TRACE_SPOOL_DIR" in doctor(1, TRACE_SPOOL_DIR="/dev/null/spool")
     health = json.dumps({"service": "trace-collector", "time_ns": time.time_ns() + 3600 * 10**9})
     with serving(lambda handler, _: respond(handler, 200, health.encode())) as port:
-        assert "ms behind the collector's; this host" in doctor(
+        assert "ms behind the collector's; live batches correct" in doctor(
             0, TRACE_COLLECTOR_URL=f"127.0.0.1:{port}"
         )
 
@@ -244,7 +244,7 @@ FAULTY_JOB = """
     from trace_client.delivery import courier
     courier._BATCH_SECONDS = courier._TICK_SECONDS = 0.05
     recorded = 0
-    while not select.select([sys.stdin], [], [], 0.01)[0]:
+    while not select.select([sys.stdin], [], [], 0.05)[0]:
         record(20)
         tc.counter("recorded", recorded := recorded + 20)
     print(recorded)

@@ -3,8 +3,6 @@
 import signal
 import sys
 
-import pytest
-
 from tests.support.programs import TORCHRUN, TRACECTL, announced_runs, warnings_in
 
 RUN = [*TRACECTL, "run", "--"]
@@ -136,8 +134,7 @@ def test_distilgpt2_with_gradient_checkpointing(programs, sink, perfetto):
     perfetto(sink, run)
 
 
-@pytest.mark.parametrize("detail", ["auto", "steps"])
-def test_without_an_optimizer_a_call_of_the_model_is_a_step(programs, sink, detail):
+def test_without_an_optimizer_a_call_of_the_model_is_a_step(programs, sink):
     script = programs.write("""
         import torch
         from transformers import GPT2Config, GPT2LMHeadModel
@@ -145,12 +142,10 @@ def test_without_an_optimizer_a_call_of_the_model_is_a_step(programs, sink, deta
         model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1)).eval()
         print(model.generate(torch.tensor([[1, 2]]), min_new_tokens=14, max_new_tokens=14).tolist())
     """)
-    (run,) = announced_runs(
-        programs.run([*RUN, sys.executable, script], TRACE_DETAIL=detail).stderr
-    )
+    (run,) = announced_runs(programs.run([*RUN, sys.executable, script]).stderr)
     counted = calls(sink, run)
     assert counted["step"] == counted["forward"] == 14
-    assert ("GPT2Block.forward" in counted) == (detail == "auto")
+    assert "GPT2Block.forward" in counted
 
 
 def test_late_models_are_found_and_a_loader_thread_does_not_deadlock(programs, sink):

@@ -23,7 +23,9 @@ _MIN_SPIKES, _MANY_SPIKES = 3, 6
 _MIN_STEPS_AFTER_ONSET = 10
 _TRACING_MARGIN = 1.5
 # A hypervisor takes a processor away for tens of milliseconds at a time, in any phase.
-_CONFINED, _LARGE_SPIKE_SHARE, _UNCONFINED_RATIO = 0.75, 0.5, 2.5
+_LARGE_SPIKE_SHARE, _UNCONFINED_RATIO = 0.5, 2.5
+# A spike is confined if its phase has slowed this many times as much as the rest.
+_CONFINED_RATIO, _CONFINED_SPIKES = 4.0, 0.75
 
 
 @dataclass
@@ -97,13 +99,24 @@ class Comparison:
         in_phase = np.concatenate([self._extra_in(phase, s.column, s.slow) for s in suspects])
         overall = 1 + float(np.median(extra / np.maximum(self.pace[rows], 1)))
         if not suspects[0].is_constant:
-            is_confined = np.mean(in_phase > _CONFINED * extra) >= _CONFINED
+            is_confined = (
+                np.concatenate(list(map(self._are_confined, suspects))).mean() >= _CONFINED_SPIKES
+            )
             is_large = np.median(extra) > _LARGE_SPIKE_SHARE * self.step_ns
             if not (is_large or len(rows) >= _MANY_SPIKES):
                 return False
             return bool(is_confined or overall > _UNCONFINED_RATIO)
         phase_ratio = 1 + np.median(in_phase) / max(np.median(self._phase_pace[phase][rows]), 1)
         return series.is_more_than_noise(overall, max(float(phase_ratio), local_ratio))
+
+    def _are_confined(self, suspect: Suspect) -> Mask:
+        extra = {p: self._extra_in(p, suspect.column, suspect.slow) for p in _WORK_PHASES}
+        usual = {p: self._phase_pace[p][suspect.slow] for p in _WORK_PHASES}
+        own_extra, own_usual = extra.pop(suspect.phase), usual.pop(suspect.phase)
+        rest_extra, rest_usual = (np.sum(list(each.values()), axis=0) for each in (extra, usual))
+        is_steeper = own_extra * rest_usual >= _CONFINED_RATIO * rest_extra * own_usual
+        confined: Mask = is_steeper & (own_extra > rest_extra)
+        return confined
 
     def _extra_in(self, phase: str, column: int, slow: Mask) -> Matrix:
         extra: Matrix = self._phases[phase][slow, column] - self._phase_pace[phase][slow]
