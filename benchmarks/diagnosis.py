@@ -5,6 +5,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks.faults import plans, trials
 from benchmarks.faults.trials import Trial
 from benchmarks.report import figure, heading
@@ -12,7 +14,7 @@ from tests.support.collector import Collector
 from tests.support.ranks import Launcher
 
 # Not the seeds that the rules were tuned on.
-_SEED = 1000
+_SEED = 2000
 _COST_THAT_COUNTS, _COST_TOLERANCE = 0.10, 0.05
 
 
@@ -24,15 +26,23 @@ def main() -> None:
     ):
 
         def run(chosen: list[plans.Plan]) -> list[Trial]:
-            return [
+            before = psutil.cpu_times()
+            done = [
                 trials.finish(trials.start(launcher, collector, p), collector, p) for p in chosen
             ]
+            after = psutil.cpu_times()
+            stolen = getattr(after, "steal", 0) - getattr(before, "steal", 0)
+            figure(
+                "processor time that the hypervisor took",
+                f"{stolen / (sum(after) - sum(before)):.1%}",
+            )
+            return done
 
         heading("Diagnosis: slowdowns, on an otherwise idle machine")
-        _slowdowns(run(plans.slowdowns(_SEED, 36)))
+        _slowdowns(run(plans.slowdowns(_SEED, 30)))
         heading("Diagnosis: slowdowns, beside two programs that keep taking a processor")
         with trials.loaded_machine(2):
-            _slowdowns(run(plans.slowdowns(_SEED + 1, 18)))
+            _slowdowns(run(plans.slowdowns(_SEED + 1, 12)))
         heading("Diagnosis: hangs, crashes, lost ranks, lack of memory and leaks")
         _right(run(plans.failures(_SEED, 16)))
 

@@ -24,14 +24,18 @@ is_compiling: Callable[[], bool] = getattr(
 )
 
 
+def is_torch_loaded() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and not getattr(torch.__spec__, "_initializing", False)
+
+
 def hide_from_compiler() -> bool:
     """Tell dynamo to run the client's functions as they are, and still compile what they call.
 
     After a graph break dynamo would otherwise compile them as frames of their own, reach its
     recompile limit there, and leave parts of the model uncompiled. Returns whether torch is loaded.
     """
-    torch = sys.modules.get("torch")
-    if torch is None or getattr(torch.__spec__, "_initializing", False):
+    if not is_torch_loaded():
         return False
     try:
         from trace_client.probes.torch_internals import skip_when_compiling

@@ -13,7 +13,7 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from trace_client import failures, identity, shutdown
-from trace_client.compiling import hide_from_compiler
+from trace_client.compiling import hide_from_compiler, is_torch_loaded
 from trace_client.hangs import startup, watchdog
 from trace_client.identity import Identity, Lineage
 from trace_client.messages import describe, warn_once
@@ -153,7 +153,7 @@ def is_distributed() -> bool:
 
 def _probe_if_distributed() -> None:
     """A rank's collectives are recorded also if it watches no model."""
-    if is_distributed() and hide_from_compiler():
+    if is_distributed() and is_torch_loaded():
         with contextlib.suppress(Exception):  # `watch` says what is wrong with this torch.
             from trace_client.probes import process_wide
 
@@ -200,10 +200,8 @@ def _connect(settings: Settings, ordinal: int, started: int) -> Courier | None:
 
 def _close(courier: Courier | None, state: str, error: BaseException | None) -> None:
     with lock:
-        if (
-            courier is None or courier not in _couriers
-        ):  # Closed at exit already, or opened before a fork.
-            return
+        if courier is None or courier not in _couriers:
+            return  # Closed at exit already, or opened before a fork.
         if state == "failed":
             failures.note_fatal(courier.recorder, error)
         _closing.append(courier)

@@ -196,6 +196,18 @@ def test_noise_blames_nobody(sink, run, seed):
     assert verdicts(sink, run) == []
 
 
+@pytest.mark.parametrize("period", [1, 5])
+def test_a_fault_in_a_quiet_phase_is_found_under_the_noise_of_another(sink, run, period):
+    draw = random.Random(1)
+
+    def delay(rank, step):
+        planted = 12 * period * (rank == 1 and step % period == 0)
+        return {BACKWARD: draw.gauss(30, 9) + 30 * (step % 2), "optimizer": planted}
+
+    simulate(sink, run, 2, 60, delay, describe=one_host)
+    assert verdicts(sink, run) == [("straggler", [1], "optimizer", "optimizer")]
+
+
 def test_a_straggler_in_one_of_two_groups(sink, run):
     delay = lambda rank, step: {FORWARD: [0, 0, 30, 45][rank]}  # noqa: E731
     simulate(sink, run, delay=delay, groups=[([0, 1], 1000), ([2, 3], 4000)])

@@ -138,7 +138,7 @@ class Courier:
         # A batch can carry only what earlier ones measured, and there may have been none.
         is_clock_news = self._clock.estimate is not None and not self._packer.has_sent_clock
         if is_clock_news and not self.identity.is_helper and self._cut_now(deadline):
-            return self._wait_for_delivery(deadline, patient=patient)
+            self._wait_for_delivery(deadline, patient=False)
         return True
 
     def _deliver_or_spool(self, send_seconds: float) -> None:

@@ -1,5 +1,6 @@
 """Finds the step at which a job became slower for good, and what changed there."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -92,12 +93,21 @@ def find(case: Case, cohort: Cohort, stragglers: Sequence[Finding]) -> Iterator[
 def _rise(cohort: Cohort) -> _Rise | None:
     rows = np.flatnonzero(cohort.is_ordinary)
     step_ns = cohort.step_ns[rows]
-    for block, least_before, least_after in _SCALES:
-        if (index := series.rise(_blocks(step_ns, block), least_before, least_after)) is None:
+    # A rise can be plain in one phase while the noise of the others drowns it in the whole.
+    phases = (np.median(cohort[f"{phase}_ns"], axis=1)[rows] for phase in PHASES)
+    searches = itertools.chain(
+        ((step_ns, scale) for scale in _SCALES), ((each, _SCALES[0]) for each in phases)
+    )
+    for times, (block, least_before, least_after) in searches:
+        if (index := series.rise(_blocks(times, block), least_before, least_after)) is None:
+            continue
+        if np.mean(times[index * block :]) - np.mean(times[: index * block]) < _MIN_SLOWDOWN_NS:
             continue
         rise = _Rise(rows, index * block, block)
         before, after = rise.before(cohort.step_ns), rise.after(cohort.step_ns)
         if before > 0 and after > max(before * _MIN_SLOWDOWN, before + _MIN_SLOWDOWN_NS):
+            if block == 1:
+                return rise
             # The first slow step lies in the first slow block, or at the end of the one before.
             start = (index - 1) * block + 1
             return _Rise(

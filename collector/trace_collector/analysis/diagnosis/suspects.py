@@ -22,6 +22,7 @@ _SPIKE_JITTERS, _SPIKE_SHARE = 5.0, 0.15
 _MIN_SPIKES, _MANY_SPIKES = 3, 6
 _MIN_STEPS_AFTER_ONSET = 10
 _TRACING_MARGIN = 1.5
+_PHASE_SHARE = 0.6  # How much longer than usual a phase must take, to count by itself.
 # A hypervisor takes a processor away for tens of milliseconds at a time, in any phase.
 _LARGE_SPIKE_SHARE, _UNCONFINED_RATIO = 0.5, 2.5
 # A spike is confined if its phase has slowed this many times as much as the rest.
@@ -56,20 +57,47 @@ class Comparison:
         self.min_cost = _MIN_COST_SHARING if self._shares_host else _MIN_COST
 
     def suspects(self) -> Iterator[Suspect]:
+        """A fault in one phase can be plain there while the noise of the others drowns it in the
+        whole, so each phase is searched too."""
         usable = self.cohort.is_ordinary
-        least = max(self.min_cost * self.step_ns, _MIN_EXTRA_NS)
-        jitter = series.jitter(self.pace[usable])
-        spike = max(_SPIKE_JITTERS * jitter, _SPIKE_SHARE * self.step_ns, least)
-        extra, rows = self.extra[usable], np.flatnonzero(usable)
-        is_often_slow = (extra > least).sum(axis=0) >= min(len(rows), _MIN_STEPS_AFTER_ONSET) / 2
+        rows, extra = np.flatnonzero(usable), self.extra[usable]
+        searches = [self._search(extra, self.pace[usable], 0)]
+        for phase, times in self._phases.items():
+            pace = self._phase_pace[phase][usable]
+            in_phase = times[usable] - pace[:, None]
+            found = self._search(in_phase, pace, _PHASE_SHARE * float(np.median(pace)))
+            # What the whole does not bear out is time without a processor, or has only moved.
+            searches.append(
+                {
+                    column: (is_constant, steps)
+                    for column, (is_constant, steps) in found.items()
+                    if np.median(extra[steps, column]) > 0.6 * np.median(in_phase[steps, column])
+                }
+            )
+        for column in sorted({column for found in searches for column in found}):
+            is_constant, steps = max(
+                (each[column] for each in searches if column in each),
+                key=lambda result: (result[0], extra[result[1], column].sum()),
+            )
+            slow = np.zeros(len(usable), bool)
+            slow[rows[steps]] = True
+            medians = {p: np.median(self._extra_in(p, column, slow)) for p in _WORK_PHASES}
+            yield Suspect(column, slow, is_constant, max(medians, key=medians.__getitem__))
+
+    def _search(self, extra: Matrix, pace: Matrix, floor: float) -> dict[int, tuple[bool, Mask]]:
+        """Return the slow steps of each peer that has any, and whether it is constantly slow."""
+        least = max(self.min_cost * self.step_ns, _MIN_EXTRA_NS, floor)
+        spike = max(_SPIKE_JITTERS * series.jitter(pace), _SPIKE_SHARE * self.step_ns, least)
+        is_often_slow = (extra > least).sum(axis=0) >= min(len(extra), _MIN_STEPS_AFTER_ONSET) / 2
+        found = {}
         for column in np.flatnonzero(is_often_slow | (extra > spike).any(axis=0)).tolist():
-            own, slow = extra[:, column], np.zeros(len(usable), bool)
+            own = extra[:, column]
             onset = 0 if _is_steady(own, least) else series.rise(own, 2, _MIN_STEPS_AFTER_ONSET)
-            is_constant = onset is not None and _is_steady(own[onset:], least)
-            slow[rows[onset:] if is_constant else rows[own > spike]] = True
-            if slow.any():
-                medians = {p: np.median(self._extra_in(p, column, slow)) for p in _WORK_PHASES}
-                yield Suspect(column, slow, is_constant, max(medians, key=medians.__getitem__))
+            if onset is not None and _is_steady(own[onset:], least):
+                found[column] = True, np.arange(len(own)) >= onset
+            elif (own > spike).any():
+                found[column] = False, own > spike
+        return found
 
     def cells(self, suspects: list[Suspect]) -> Mask:
         slow = np.zeros(self.busy.shape, bool)
