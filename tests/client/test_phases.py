@@ -5,6 +5,7 @@ import gc
 import io
 import threading
 import time
+import weakref
 from collections import Counter
 
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 import trace_client as tc
 from tests.support.models import Net, batch, linear, mlp, sgd
 from trace_client.detail import DetailBudget
+from trace_client.hangs import stalls, watchdog
 
 MS = 10**6
 
@@ -162,3 +164,17 @@ def test_a_layout_can_be_stated_and_a_wrong_one_changes_nothing(traced, capsys):
     tc.step()
     assert traced.get("")["ranks"][0]["layout"] == {"pp": 1, "dp": 0}
     assert "set_layout needs" in capsys.readouterr().err
+
+
+def test_reading_the_stacks_keeps_no_tensor_alive(traced):
+    def pause(tensor):
+        watched = watchdog._watched
+        reader = threading.Thread(target=stalls.describe, args=(watched.recorder, watched.progress))
+        reader.start(), reader.join()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert pause(batch())() is None
+    finally:
+        gc.enable()

@@ -186,11 +186,12 @@ def test_no_tensor_model_or_optimizer_is_kept_alive(traced):
 
 def test_what_is_noted_for_backward_goes_with_the_graph(traced):
     tc.watch(model := mlp())
+    earlier = list(forward_passes._alive.values())  # Other tests' graphs may still be about.
     outputs = [model(batch()).relu_() for _ in range(100)]
     outputs[0].sum().backward()
     assert traced.calls()["Linear.backward"] == 2
     del outputs
-    assert len(forward_passes._alive) <= forward_passes._latest.maxlen
+    assert len(forward_passes._alive) == len(earlier) + forward_passes._latest.maxlen
 
 
 def test_a_loop_that_calls_only_the_parts_of_its_model(traced):

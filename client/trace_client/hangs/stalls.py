@@ -26,15 +26,14 @@ _RUNNING_A_CELL = ("run_code", "runcode")
 
 
 def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
-    trainer, innermost = progress.thread(), sys._current_frames()
+    trainer = progress.thread()
     others = [
         thread
         for thread in threading.enumerate()
         if thread is not trainer and not thread.name.startswith(_OWN_THREADS)
     ]
     threads = [trainer, *others][:MAX_THREADS]
-    frames = [stacks.frames_of(innermost.get(thread.ident or 0)) for thread in threads]
-    lines = [stacks.lines_of((frame, frame.f_lineno) for frame in each) for each in frames]
+    lines, modules = zip(*map(_place_of, threads), strict=True)
     phase = recorder.training_clock().phase
     positions = recorder.in_flight.positions(phase == COMMUNICATION)
     if rendezvous := _rendezvous(lines[0], progress.last_ns, has_probes=bool(positions)):
@@ -45,7 +44,7 @@ def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
         "limit_ns": progress.limit_ns,
         "activity": "waiting" if phase == COMMUNICATION else "idle" if is_idle else "busy",
         "phase": NAMES[phase],
-        "module": stacks.innermost_module(frames[0]),
+        "module": modules[0],
         "line": stacks.program_line(lines[0]),
         "threads": [
             {"name": text(thread.name), "stack": stacks.as_text(each)}
@@ -53,6 +52,14 @@ def describe(recorder: Recorder, progress: Progress) -> dict[str, Any]:
         ],
         "positions": positions,
     }
+
+
+def _place_of(thread: threading.Thread) -> tuple[list[Line], str | None]:
+    frames = stacks.frames_of(sys._current_frames().get(thread.ident or 0))
+    lines = stacks.lines_of((frame, frame.f_lineno) for frame in frames)
+    module = stacks.innermost_module(frames)
+    frames.clear()  # This very frame may be among them, and a cycle would keep their tensors.
+    return lines, module
 
 
 def _rendezvous(lines: list[Line], since: int, has_probes: bool) -> dict[str, Any] | None:
