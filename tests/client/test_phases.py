@@ -175,6 +175,7 @@ def test_reading_the_stacks_keeps_no_tensor_alive(traced):
 
     gc.disable()
     try:
-        assert pause(batch())() is None
+        kept = pause(batch())  # Inside the assertion, pytest would hold the tensor.
+        assert kept() is None
     finally:
         gc.enable()
