@@ -17,5 +17,12 @@ def settings_for(options: argparse.Namespace) -> Settings:
     return replace(settings, url=with_scheme(options.url)) if options.url else settings
 
 
+def settings_with_collector(options: argparse.Namespace) -> Settings:
+    settings = settings_for(options)
+    if settings.url is None:
+        raise CommandError("name the collector with --url or TRACE_COLLECTOR_URL")
+    return settings
+
+
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from trace_client.cli.common import CommandError, settings_for
+from trace_client.cli.common import CommandError, settings_with_collector
 from trace_client.delivery.connection import Connection, DeliveryError, Reply, read_fields
 from trace_client.delivery.httpx_import import httpx
 from trace_client.values import text
@@ -46,10 +46,7 @@ def run_path(options: argparse.Namespace, resource: str = "", **more: Any) -> st
 
 class Reader:
     def __init__(self, options: argparse.Namespace) -> None:
-        settings = settings_for(options)
-        if settings.url is None:
-            raise CommandError("name the collector with --url or TRACE_COLLECTOR_URL")
-        self._connection = Connection(settings)
+        self._connection = Connection(settings_with_collector(options))
         self.url = self._connection.url
 
     def get(self, path: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from trace_client.cli.common import CommandError, add_json_option, settings_for
+from trace_client.cli.common import CommandError, add_json_option, settings_with_collector
 from trace_client.cli.display import Progress
 from trace_client.delivery import spool
 from trace_client.delivery.connection import Connection, DeliveryError
@@ -34,9 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    settings, tally = settings_for(options), _Tally()
-    if settings.url is None:
-        raise CommandError("name the collector with --url or TRACE_COLLECTOR_URL")
+    settings, tally = settings_with_collector(options), _Tally()
     if options.directory and not options.directory.is_dir():
         raise CommandError(f"{options.directory} is not a folder")
     directory = (options.directory or settings.spool_dir).resolve()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trace_client import stacks
-from trace_client.lanes import CHILDREN_NS, SITE, START, Lane
+from trace_client.lanes import CHILDREN_NS, START, Lane
 from trace_client.phase_clock import OTHER
 
 if TYPE_CHECKING:
@@ -78,8 +78,7 @@ class Progress:
         return marks
 
     def _is_in(self, wanted: tuple[str, ...]) -> bool:
-        frames = (frame for lane in self._lanes() for frame in lane.stack[1:])
-        return any(frame[SITE].name in wanted for frame in frames)
+        return any(lane.has_open(name) for lane in self._lanes() for name in wanted)
 
     def _runs_other_model(self) -> bool:
         """A model that is not watched, such as an average that is evaluated, shows in the stack."""

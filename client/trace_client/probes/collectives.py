@@ -137,7 +137,8 @@ def _trace(
     try:
         begun = None if c10d_internals.is_meta(keys) else _begin(recorder, operator, keys, args)
     except Exception as error:
-        begun = _switch_off(error)
+        _switch_off(error)
+        begun = None
     if begun is None:
         return hand_on(keys, *args)
     collective, group = begun
@@ -228,7 +229,7 @@ def _bytes(tensors: Any) -> int:
     return sum(map(_bytes, tensors))
 
 
-def _switch_off(error: Exception) -> Any:
+def _switch_off(error: Exception) -> None:
     global _enabled
     _enabled = False
     if session.recorder is not None:

@@ -4,7 +4,6 @@ import hashlib
 import html
 import ipaddress
 import logging
-import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from trace_collector.api.metrics import Metrics
 from trace_collector.errors import NotFound, Unavailable
 from trace_collector.model.runs import SILENCE_NS
 from trace_collector.model.selection import Filters
+from trace_collector.store.background import Background
 from trace_collector.store.notifications import Notification
 from trace_collector.store.store import Store
 
@@ -37,19 +37,15 @@ class _Watch:
     seen: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
 
 
-class Webhook:
+class Webhook(Background):
     def __init__(self, url: str, public_url: str | None, store: Store, metrics: Metrics) -> None:
+        # A post that closing cuts off is made again after a restart.
+        super().__init__("webhook", close_seconds=_TICK_SECONDS)
         self._url, self._public_url = httpx.URL(url), public_url or ""
         self._store, self._metrics = store, metrics
         self._http = httpx.Client(timeout=_TIMEOUT_SECONDS, trust_env=not _is_local(self._url.host))
         self._watches: dict[str, _Watch] = {}
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="webhook", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stopping.set()
-        self._thread.join(_TICK_SECONDS)  # A post that is cut off is made again after a restart.
+        self.start()
 
     def _run(self) -> None:
         with self._http:

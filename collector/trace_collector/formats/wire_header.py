@@ -15,6 +15,7 @@ from trace_collector.formats.wire_types import (
     LaneNumber,
     Name,
     Small,
+    Step,
     Strict,
     Time,
 )
@@ -57,7 +58,7 @@ class OpenSpan(Strict):
     lane_name: Name
     start_ns: Time
     depth: Small
-    step: Annotated[int, Field(ge=-1, le=limits.MAX_STEP)]
+    step: Step
     args: Args | None = None
     device: Device | None = None
     allocated_bytes: Count = 0

@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, computed_field
 
-from trace_collector.formats.wire_types import Count, Label, Name, Strict, Time
+from trace_collector.formats.wire_types import Count, Label, Name, Step, Strict, Time
 from trace_collector.model import limits
 
 Phase = Literal["data", "forward", "backward", "optimizer", "communication", "other"]
-Step = Annotated[int, Field(ge=-1, le=limits.MAX_STEP)]
 
 _BACKEND = re.compile(r"gloo|nccl|xccl|c10d|tcpstore|monitoredbarrier", re.I)
 _TIMEOUT = re.compile(r"timed? ?out|failed to pass monitoredbarrier", re.I)

@@ -13,6 +13,7 @@ Args = Annotated[str, Field(max_length=limits.MAX_ARGS_CHARS)]
 Small = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Time = Annotated[int, Field(gt=-(2**62), lt=2**62)]
+Step = Annotated[int, Field(ge=-1, le=limits.MAX_STEP)]
 LaneNumber = Annotated[int, Field(ge=0, lt=2**30)]
 
 

@@ -13,6 +13,8 @@ Status = Literal["running", "finished", "failed", "hung", "lost"]
 
 # Clients send a heartbeat every five seconds.
 SILENCE_NS = 22 * 10**9
+# A rank that is at work is heard from this often.
+BUSY_REPORT_NS = 1_500_000_000
 
 
 @dataclass

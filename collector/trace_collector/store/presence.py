@@ -1,13 +1,13 @@
 """Keeps track of when some collector was listening, since only then does silence mean anything."""
 
 import logging
-import threading
 import time
 
 import sqlalchemy as sa
 
 from trace_collector.errors import Unavailable
 from trace_collector.model.runs import SILENCE_NS
+from trace_collector.store.background import Background
 from trace_collector.store.database import Database
 from trace_collector.store.schema import presence, runs
 
@@ -25,19 +25,10 @@ def silent_before_ns(connection: sa.Connection) -> int:
     return connection.scalar(_SILENT_BEFORE) or 0
 
 
-class Presence:
+class Presence(Background):
     def __init__(self, database: Database) -> None:
+        super().__init__("presence")
         self._database = database
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="presence", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join()
 
     def tick(self, now_ns: int) -> None:
         with self._database.read() as connection:

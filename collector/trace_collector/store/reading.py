@@ -108,8 +108,8 @@ class RunView:
         parts = self._uncorrected_rollups(rollup, with_open_spans)
         return map(self._clocks.instants, parts) if self._clocks else parts
 
-    def whole_rollup(self, rollup: Rollup, *, with_open_spans: bool = False) -> pa.Table:
-        parts = list(self.rollups(rollup, with_open_spans=with_open_spans))
+    def whole_rollup(self, rollup: Rollup) -> pa.Table:
+        parts = list(self.rollups(rollup))
         return (
             pa.concat_tables(parts) if parts else rollup.compute(tables.SPANS.empty_table(), None)
         )

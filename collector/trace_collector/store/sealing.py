@@ -1,7 +1,6 @@
 """Moves head rows into blocks, in the background."""
 
 import logging
-import threading
 import time
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from trace_collector.errors import Unavailable
 from trace_collector.formats import parquet, wire
 from trace_collector.model.runs import SILENCE_NS
 from trace_collector.store import blocks, catalog, schema
+from trace_collector.store.background import Background
 from trace_collector.store.blocks import BLOCK_EVENTS, BLOCK_INFLATED_BYTES
 from trace_collector.store.database import Database
 from trace_collector.store.schema import head, streams
@@ -37,20 +37,11 @@ class _Overtaken(Exception):
     """Another replica sealed the rows first, or the run was deleted."""
 
 
-class Sealer:
+class Sealer(Background):
     def __init__(self, database: Database) -> None:
+        super().__init__("sealer")
         self._database = database
-        self._stopping = threading.Event()
         self._failed_at: dict[str, float] = {}
-        self._thread = threading.Thread(target=self._run, name="sealer", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join()
 
     def backlog(self) -> tuple[int, int]:
         """Return the number of head rows, and of runs that could not be sealed of late."""

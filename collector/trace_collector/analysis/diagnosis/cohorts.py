@@ -59,6 +59,14 @@ class Cohort:
         return duration
 
     @cached_property
+    def phase_ns(self) -> dict[str, Matrix]:
+        return {phase: np.median(self[f"{phase}_ns"], axis=1) for phase in PHASES}
+
+    @cached_property
+    def busy_ns(self) -> Matrix:
+        return self["dur_ns"] - self["communication_ns"]
+
+    @cached_property
     def starved_ns(self) -> Matrix:
         """On a device, a host that waits for a processor need not have held anything up."""
         return self["starved_ns"] * (1 - self["on_device"])
@@ -102,11 +110,9 @@ def cohorts(case: Case) -> Iterator[Cohort]:
 
 def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
     steps = {stream.rank: _after_warm_up(case.steps_of(stream)) for stream in streams}
-    most = max(map(len, steps.values()))
-    enough = [stream for stream in streams if len(steps[stream.rank]) >= max(most // 4, MIN_STEPS)]
-    if few := [
-        stream.rank for stream in streams if len(steps[stream.rank]) < max(most // 4, MIN_STEPS)
-    ]:
+    needed = max(max(map(len, steps.values())) // 4, MIN_STEPS)
+    enough = [stream for stream in streams if len(steps[stream.rank]) >= needed]
+    if few := [stream.rank for stream in streams if len(steps[stream.rank]) < needed]:
         _note_too_few(case, few, streams[0])
     if not enough:
         return

@@ -58,9 +58,9 @@ def locate(
     usual_ns = defaultdict(float, {site: float(np.median(times)) for site, times in before.items()})
     extra = {site: float(np.median(times)) - usual_ns[site] for site, times in now.items()}
     # These few steps may be slower or faster than the average slow one.
-    phases = cohort["dur_ns"] - cohort["communication_ns"]
+    busy = cohort.busy_ns
     extra_ns = min(
-        extra_ns, max(float(np.median(phases[slow]) - np.median(phases[usual])), extra_ns / 2)
+        extra_ns, max(float(np.median(busy[slow]) - np.median(busy[usual])), extra_ns / 2)
     )
     return _innermost(extra, usual_ns, _MOST * extra_ns, phase) or Culprit(
         None,

@@ -6,10 +6,7 @@ from trace_collector.analysis.diagnosis import crashes, lost, wording
 from trace_collector.analysis.diagnosis.case import HEARTBEAT_NS, Case, last_heard
 from trace_collector.analysis.diagnosis.crashes import Error, error_of
 from trace_collector.analysis.diagnosis.findings import Finding
-from trace_collector.model.runs import Stream
-
-# A rank that is at work is heard from this often.
-_BUSY_REPORT_NS = 1_500_000_000
+from trace_collector.model.runs import BUSY_REPORT_NS, Stream
 
 
 class Deaths:
@@ -31,7 +28,7 @@ class Deaths:
         """`hung` are the ranks that a hang accounts for."""
         first = next(iter(self._own + self._out_of_memory), None)
         # What is left of a job that has failed or hung gets killed.
-        killed_from = self._own[0].time_ns - _BUSY_REPORT_NS if self._own else float("inf")
+        killed_from = self._own[0].time_ns - BUSY_REPORT_NS if self._own else float("inf")
         silent = [
             stream
             for stream in self._streams
@@ -92,7 +89,7 @@ class Deaths:
             other.rank
             for other in self._streams
             if other.state == "terminated" or other.status in ("lost", "hung")
-            if last_heard(other) + _BUSY_REPORT_NS >= when
+            if last_heard(other) + BUSY_REPORT_NS >= when
         }
         later = {each.stream.rank for each in self._own}
         aftermath = crashes.Aftermath(sorted(caused - {stream.rank}), sorted(later - {stream.rank}))

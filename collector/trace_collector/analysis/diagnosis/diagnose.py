@@ -27,7 +27,11 @@ from trace_collector.store.reading import RunView
 
 def diagnose(view: RunView) -> Diagnosis:
     """A filter on ranks only picks findings, since each rank is judged by its peers."""
-    filters = view.filters
+    filters, status = view.filters, run_status(view.all_streams)
+    if not view.streams:
+        return Diagnosis(
+            status=status, findings=[], notes=[], attempts=[], goodput=None, paces=[], pipelines=[]
+        )
     case = Case(view if filters.ranks is None else view.again(replace(filters, ranks=None)))
     is_whole = replace(filters, ranks=None, role=None) == Filters()
     whole = case if is_whole else Case(view.again(Filters(role=filters.role)))
@@ -53,20 +57,16 @@ def diagnose(view: RunView) -> Diagnosis:
         if pipeline := pipelines.describe(cohort):
             described.append(pipeline)
             findings += pipelines.imbalance(case, cohort, pipeline)
-    shown = (
-        [each for each in attempts if filters.attempt in (None, each.attempt)]
-        if view.streams
-        else []
-    )
-    wanted = [finding for finding in findings if view.streams and _is_wanted(finding, filters)]
+    shown = [each for each in attempts if filters.attempt in (None, each.attempt)]
+    wanted = [finding for finding in findings if _is_wanted(finding, filters)]
     return Diagnosis(
-        status=run_status(view.all_streams),
+        status=status,
         findings=sorted(wanted, key=_badness),
-        notes=list(dict.fromkeys(case.notes + whole.notes)) if view.streams else [],
+        notes=list(dict.fromkeys(case.notes + whole.notes)),
         attempts=shown,
         goodput=goodput.overall(shown),
-        paces=paces if view.streams else [],
-        pipelines=described if view.streams else [],
+        paces=paces,
+        pipelines=described,
     )
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from trace_collector.analysis.diagnosis.case import Case
+from trace_collector.analysis.diagnosis.case import Case, last_heard
 from trace_collector.analysis.diagnosis.findings import Attempt, Goodput, TimeSpent
 from trace_collector.model.runs import Stream
 from trace_collector.model.status import run_status
@@ -38,7 +38,7 @@ def _attempt(
     case: Case, streams: list[Stream], resumed_at: float, next_start: int | None
 ) -> Attempt:
     start = min(stream.first_ns or 0 for stream in streams)
-    end = max(stream.last_ns or 0 for stream in streams)
+    end = max(map(last_heard, streams))
     end = max(min(end, next_start or end), start)
     steps = max(map(case.steps_of, streams), key=len)
     numbers, durations = values(steps, "step"), values(steps, "dur_ns")

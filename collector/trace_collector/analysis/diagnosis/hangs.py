@@ -94,13 +94,13 @@ def _until(stream: Stream, stall: dict[str, Any]) -> int:
 def _stack_groups(
     case: Case, involved: list[Stream], stalls: dict[int, dict[str, Any] | None], hang: Hang
 ) -> list[StackGroup]:
-    alike = defaultdict(list)
+    alike, waiters = defaultdict(list), set(hang.waiters)
     for stream in involved:
         threads = (stalls[stream.rank] or {}).get("threads") or [{"stack": []}]
         stack, error = threads[0]["stack"], stream.details.get("error")
-        if error and error["is_from_peer"] and stream.rank in hang.waiters:
+        if error and error["is_from_peer"] and stream.rank in waiters:
             stack = error["stack"]
-        alike[tuple(stack), stream.rank in hang.waiters].append(stream)
+        alike[tuple(stack), stream.rank in waiters].append(stream)
     groups = []
     for (stack, _), streams in list(alike.items())[:_MAX_STACK_GROUPS]:
         stall = stalls[streams[0].rank] or {}

@@ -1,4 +1,4 @@
-"""What each module's own code allocated and did not free, from the readings of detailed steps."""
+"""What each module's own forward allocated and did not free, as read in detailed steps."""
 
 from collections import defaultdict
 
@@ -12,8 +12,8 @@ from trace_collector.model.tables import keep, values
 _COLUMNS = ["name", "module", "lane", "depth", "device", "allocated_begin", "allocated_end", "args"]
 
 
-def by_module(case: Case, stream: Stream, steps: list[int], side: str) -> dict[int, dict[str, int]]:
-    """Return the bytes for each of `steps` that has module spans. `side` is forward or backward."""
+def by_module(case: Case, stream: Stream, steps: list[int]) -> dict[int, dict[str, int]]:
+    """Return the bytes for each of `steps` that has module spans."""
     view = case.narrowed([stream], steps=ranges.merged((step, step) for step in steps))
     parts = [
         spans.select(["stream", "step", "start_ns", "dur_ns", *_COLUMNS])
@@ -28,7 +28,7 @@ def by_module(case: Case, stream: Stream, steps: list[int], side: str) -> dict[i
     kept: defaultdict[int, defaultdict[str, int]] = defaultdict(lambda: defaultdict(int))
     enclosing: list[dict[str, int]] = []
     for span in spans.take(order).to_pylist():
-        if not span["name"].endswith(f".{side}") or '"recomputed"' in (span["args"] or ""):
+        if not span["name"].endswith(".forward") or '"recomputed"' in (span["args"] or ""):
             continue
         while enclosing and not _encloses(enclosing[-1], span):
             enclosing.pop()

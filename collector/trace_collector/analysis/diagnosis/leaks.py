@@ -117,9 +117,7 @@ def _keeper(case: Case, growth: _Growth) -> tuple[str | None, str | None]:
 def _by_readings(case: Case, growth: _Growth, candidates: list[str]) -> str | None:
     """Return the one module whose forward keeps about as much as the job does."""
     steps = kept_memory.detailed_steps(case, growth.stream)[2:][-_STEPS_READ:]
-    kept = (
-        list(kept_memory.by_module(case, growth.stream, steps, "forward").values()) if steps else []
-    )
+    kept = list(kept_memory.by_module(case, growth.stream, steps).values()) if steps else []
     modules = candidates or {module for step in kept for module in step}
     typical = {
         m: np.median([step.get(m, 0) for step in kept] or [0]) / growth.per_step for m in modules

@@ -21,7 +21,7 @@ def held(
     case: Case, stream: Stream, use: dict[str, Any], message: str, failed_step: int, phase: str
 ) -> MemoryHeld:
     earlier = [step for step in kept_memory.detailed_steps(case, stream) if step < failed_step]
-    kept = kept_memory.by_module(case, stream, [*earlier[-1:], max(failed_step, 0)], "forward")
+    kept = kept_memory.by_module(case, stream, [*earlier[-1:], max(failed_step, 0)])
     # By the time of the update, backward has freed the activations.
     step = max(kept, default=None) if phase != "optimizer" else None
     modules = {} if step is None else {path: size for path, size in kept[step].items() if size > 0}

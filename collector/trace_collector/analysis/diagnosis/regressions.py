@@ -15,7 +15,7 @@ from trace_collector.analysis.diagnosis.findings import (
     RegressionEvidence,
     StragglerEvidence,
 )
-from trace_collector.model.tables import PHASES, Ints
+from trace_collector.model.tables import Ints
 
 _MIN_SLOWDOWN, _MIN_SLOWDOWN_NS = 1.10, 1_000_000
 # Steps in a block, and the least number of blocks before and after. Blocks of several steps show
@@ -51,8 +51,7 @@ def find(case: Case, cohort: Cohort, stragglers: Sequence[Finding]) -> Iterator[
     if rise.change(cohort.starved_ns.max(axis=1)) > 0.4 * (after - before):
         case.note(f"{change}, as other work took the host's processors.")
         return
-    phases = {phase: np.median(cohort[f"{phase}_ns"], axis=1) for phase in PHASES}
-    changes = {phase: rise.change(times) for phase, times in phases.items()}
+    changes = {phase: rise.change(times) for phase, times in cohort.phase_ns.items()}
     cost = (after - before) * (len(rows) - rise.onset) / max(cohort.step_ns.sum(), 1)
     if cause := next((each for each in stragglers if _explains(each, step, cost)), None):
         phase, where, cost = cause.phase or "other", cause.where, min(cost, cause.cost_fraction)
@@ -60,7 +59,7 @@ def find(case: Case, cohort: Cohort, stragglers: Sequence[Finding]) -> Iterator[
     else:
         phase = max(changes, key=changes.__getitem__)
         culprit = _locate(case, cohort, rise, phase)
-        local = max(1 + changes[phase] / max(rise.before(phases[phase]), 1), culprit.ratio)
+        local = max(1 + changes[phase] / max(rise.before(cohort.phase_ns[phase]), 1), culprit.ratio)
         if cohort.timed_on == "host" and not series.is_more_than_noise(after / before, local):
             if not stragglers:
                 case.note(f"{change}, in all of its parts alike, as when a processor slows down.")
@@ -94,7 +93,7 @@ def _rise(cohort: Cohort) -> _Rise | None:
     rows = np.flatnonzero(cohort.is_ordinary)
     step_ns = cohort.step_ns[rows]
     # A rise can be plain in one phase while the noise of the others drowns it in the whole.
-    phases = (np.median(cohort[f"{phase}_ns"], axis=1)[rows] for phase in PHASES)
+    phases = (times[rows] for times in cohort.phase_ns.values())
     searches = itertools.chain(
         ((step_ns, scale) for scale in _SCALES), ((each, _SCALES[0]) for each in phases)
     )

@@ -43,7 +43,7 @@ class Comparison:
     def __init__(self, cohort: Cohort, columns: Ints) -> None:
         self.cohort, self.columns = cohort, columns
         self.streams = [cohort.streams[column] for column in columns]
-        self.busy = cohort["dur_ns"] - cohort["communication_ns"]
+        self.busy = cohort.busy_ns
         self.work = np.maximum(self.busy - cohort.starved_ns, 0)
         self.pace = series.lower_median(self.work[:, columns])
         self.step_ns = float(np.median(cohort.step_ns[cohort.is_ordinary]))
