@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,10 +15,25 @@ _C: Any = torch._C
 _KEY = "BackendSelect"
 _BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META, _CPU, _SPARSE_CPU = _C.DispatchKey.Meta, _C.DispatchKey.CPU, _C.DispatchKey.SparseCPU
+# Key sets are not hashable by value, and an older torch does not show their bits.
+_fingerprint = getattr(_C.DispatchKeySet, "raw_repr", repr)
 WORK = _C._distributed_c10d.Work
+unbox_group: Function = _C._distributed_c10d.ProcessGroup.unbox
 
-# Takes the names of an operator's arguments and the function that hands a call on.
+# Takes the names of an operator's arguments, and the function that hands a call on to given keys.
 Observer = Callable[[list[str], Function], Function]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a call's dispatch keys say. It is remembered, as each question to torch is slow."""
+
+    onward: Any  # The keys to hand the call on to.
+    is_meta: bool  # On fake tensors, as while compiling.
+    on_device: bool
+
+
+_routes: dict[object, Route] = {}
 
 
 def observe_operators(observers: dict[str, Observer]) -> Callable[[], None]:
@@ -31,7 +47,7 @@ def observe_operators(observers: dict[str, Observer]) -> Callable[[], None]:
         arguments = [argument.name for argument in operator._schema.arguments]
         if any(argument.kwarg_only for argument in operator._schema.arguments):
             continue
-        kernel = observer(arguments, _handing_on(operator._handle.redispatch_boxed))
+        kernel = observer(arguments, operator._handle.redispatch_boxed)
         if namespace not in libraries:
             libraries[namespace] = torch.library.Library(namespace, "IMPL")
         libraries[namespace].impl(name, kernel, _KEY, with_keyset=True)
@@ -43,21 +59,15 @@ def observe_operators(observers: dict[str, Observer]) -> Callable[[], None]:
     return unregister
 
 
-def _handing_on(redispatch: Function) -> Function:
-    return lambda keys, *args: redispatch(keys & _BELOW, *args)
-
-
-def is_meta(keys: Any) -> bool:
-    """Whether the call is on fake tensors, as while compiling."""
-    return bool(keys.has(_META))
+def route_of(keys: Any) -> Route:
+    fingerprint = _fingerprint(keys)
+    if fingerprint not in _routes:
+        _routes[fingerprint] = Route(keys & _BELOW, keys.has(_META), not is_on_cpu(keys))
+    return _routes[fingerprint]
 
 
 def is_on_cpu(keys: Any) -> bool:
     return bool(keys.has(_CPU) or keys.has(_SPARSE_CPU))
-
-
-def unbox_group(boxed: Any) -> Any:
-    return _C._distributed_c10d.ProcessGroup.unbox(boxed)
 
 
 def unbox_work(result: Any) -> Any:

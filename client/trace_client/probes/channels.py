@@ -41,9 +41,10 @@ _channels: dict[tuple[str, str], Channel] = {}
 
 def group_of(process_group: Any) -> Group | None:
     """Return None for a group of one, or one whose members torch does not list."""
-    with contextlib.suppress(KeyError):
+    try:
         return _groups[process_group]
-    group = None
+    except KeyError:
+        group = None
     with contextlib.suppress(KeyError, ValueError):
         members = list(dist.get_process_group_ranks(process_group))
         if len(members) > 1:

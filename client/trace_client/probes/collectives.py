@@ -15,8 +15,6 @@ from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
-import torch
-
 from trace_client import failures, session
 from trace_client.in_flight import Collective
 from trace_client.lanes import Site
@@ -92,13 +90,10 @@ def _wait_observer(hand_on: Function) -> Function:
         global _calls_in_progress
         _calls_in_progress += 1
         try:
-            if (
-                not _enabled
-                or (recorder := session.recorder) is None
-                or c10d_internals.is_meta(keys)
-            ):
-                return hand_on(keys, *args)
-            return waits.blocked_in(recorder, None, hand_on, keys, *args)
+            route = c10d_internals.route_of(keys)
+            if not _enabled or route.is_meta or (recorder := session.recorder) is None:
+                return hand_on(route.onward, *args)
+            return waits.blocked_in(recorder, None, hand_on, route.onward, *args)
         finally:
             _calls_in_progress -= 1
 
@@ -114,11 +109,12 @@ def _observer(
         global _calls_in_progress
         _calls_in_progress += 1
         try:
-            if not _enabled or (recorder := session.recorder) is None:
-                return hand_on(keys, *args)
+            route = c10d_internals.route_of(keys)
+            if not _enabled or route.is_meta or (recorder := session.recorder) is None:
+                return hand_on(route.onward, *args)
             caller = sys._getframe().f_back
             is_python = caller is not None and caller.f_globals.get("__name__") == _PYTHON_CALLER
-            return _trace(recorder, operator, hand_on, keys, args, is_python)
+            return _trace(recorder, operator, hand_on, route, args, is_python)
         finally:
             _calls_in_progress -= 1
 
@@ -129,28 +125,28 @@ def _trace(
     recorder: Recorder,
     operator: _Operator,
     hand_on: Function,
-    keys: Any,
+    route: c10d_internals.Route,
     args: tuple[Any, ...],
     is_python: bool,
 ) -> Any:
     entered = perf_counter_ns()
     try:
-        begun = None if c10d_internals.is_meta(keys) else _begin(recorder, operator, keys, args)
+        begun = _begin(recorder, operator, args, route.on_device)
     except Exception as error:
         _switch_off(error)
         begun = None
     if begun is None:
-        return hand_on(keys, *args)
+        return hand_on(route.onward, *args)
     collective, group = begun
+    is_async = operator.argument("async_op", args, True)
     # On a device, a call that is not asynchronous holds up the stream and has no handle.
-    is_whole = collective.on_device and not operator.argument("async_op", args, True)
-    if is_whole or operator.site.name == "monitored_barrier":
+    if (route.on_device and not is_async) or operator.site.name == "monitored_barrier":
         recorder.budget.phase_cost_ns += perf_counter_ns() - entered
-        return waits.blocked_in(recorder, collective, hand_on, keys, *args)
+        return waits.blocked_in(recorder, collective, hand_on, route.onward, *args)
     clock, start = recorder.lane().clock, perf_counter_ns()
     outer_phase = clock.switch(COMMUNICATION, start)
     try:
-        result = hand_on(keys, *args)
+        result = hand_on(route.onward, *args)
     except BaseException as error:
         recorder.in_flight.finish(collective, perf_counter_ns(), type(error))
         failures.note(recorder, error, phases.COMMUNICATION)
@@ -162,7 +158,7 @@ def _trace(
         on_end = None
         if collective.channel is None:
             on_end = partial(_note_sender, collective, group, operator.argument("tag", args, 0))
-        _follow(recorder, collective, group, result, is_python, on_end)
+        _follow(recorder, collective, group, result, is_python, is_async, on_end)
     except Exception as error:
         recorder.in_flight.finish(collective, end)
         _switch_off(error)
@@ -171,7 +167,7 @@ def _trace(
 
 
 def _begin(
-    recorder: Recorder, operator: _Operator, keys: Any, args: tuple[Any, ...]
+    recorder: Recorder, operator: _Operator, args: tuple[Any, ...], on_device: bool
 ) -> tuple[Collective, channels.Group] | None:
     group = channels.group_of(c10d_internals.unbox_group(operator.argument("process_group", args)))
     if group is None:
@@ -180,7 +176,6 @@ def _begin(
     if recorder.in_flight.pending:
         waits.collect_finished(recorder, now, oldest_only=True)
     size = 0 if operator.sized_by is None else _bytes(args[operator.sized_by])
-    on_device = not c10d_internals.is_on_cpu(keys)
     collective = Collective(operator.site, size, recorder.step, now, on_device)
     name = operator.site.name
     if name not in ("send", "recv"):
@@ -203,13 +198,17 @@ def _follow(
     group: channels.Group,
     result: Any,
     is_python: bool,
+    is_async: bool,
     on_end: Callable[[Any], None] | None,
 ) -> None:
     """The handle itself is never kept, as it keeps the tensors. NCCL may return none."""
     work = c10d_internals.unbox_work(result) if is_python or not collective.on_device else None
     if work is not None and is_python:
         waits.hand_to_program(collective, work, on_end)
-    if work is not None and not collective.on_device and collective.site not in group.futureless:
+    # Torch's own functions wait at once unless asked not to, and that wait shows the end.
+    is_awaited = is_python and not is_async and type(work) is c10d_internals.WORK
+    needs_future = not (is_awaited or collective.on_device or collective.site in group.futureless)
+    if work is not None and needs_future:
         try:
             collective.is_done = work.get_future().done
         except RuntimeError:
@@ -224,9 +223,10 @@ def _note_sender(collective: Collective, group: channels.Group, tag: int, work: 
 
 
 def _bytes(tensors: Any) -> int:
-    if isinstance(tensors, torch.Tensor):
-        return tensors.numel() * tensors.element_size()
-    return sum(map(_bytes, tensors))
+    if isinstance(tensors, list):
+        return sum(map(_bytes, tensors))
+    size: int = tensors.numel() * tensors.element_size()
+    return size
 
 
 def _switch_off(error: Exception) -> None:

@@ -164,10 +164,12 @@ def end_step(recorder: Recorder, now: int) -> None:
 def _end_one(
     recorder: Recorder, collective: Collective, now: int, error: Any, overlapped: bool = False
 ) -> None:
-    collective.is_followed, device = False, recorder.device
-    finish = partial(recorder.in_flight.finish, collective, error=error, overlapped=overlapped)
-    if error or not (collective.on_device and device and device.when_reached(finish)):
-        finish(now)
+    collective.is_followed, in_flight = False, recorder.in_flight
+    if collective.on_device and not error and (device := recorder.device):
+        finish = partial(in_flight.finish, collective, overlapped=overlapped)
+        if device.when_reached(finish):
+            return
+    in_flight.finish(collective, now, error, overlapped=overlapped)
 
 
 def _end_all(recorder: Recorder, now: int, error: Any, overlapped: bool = False) -> None:
