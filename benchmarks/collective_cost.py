@@ -12,18 +12,36 @@ from tests.support.ranks import Launcher
 
 _PROGRAM = """
 import contextlib, json, time, torch, torch.distributed as dist, trace_client as tc
+from trace_client.probes.c10d_internals import observe_operators, route_of
 
 def cost_us(tracer):
     with tracer:
-        started = time.thread_time()
-        for _ in range(500):
+        for _ in range(20):  # The first calls look the group up.
             dist.all_reduce(tensor)
-        return (time.thread_time() - started) / 500 * 1e6
+        started = time.thread_time()
+        for _ in range(200):
+            dist.all_reduce(tensor)
+        return (time.thread_time() - started) / 200 * 1e6
+
+@contextlib.contextmanager
+def client():
+    with tc.run(url=URL):
+        tc.step()  # Waits cost more once steps have begun, as they then read the scheduler's count.
+        yield
+
+@contextlib.contextmanager
+def idle_observer():
+    def observer(_, hand_on):
+        return lambda keys, *args: hand_on(route_of(keys).onward, *args)
+
+    unregister = observe_operators({"c10d::allreduce_": observer})
+    yield
+    unregister()
 
 dist.init_process_group("gloo")
 tensor = torch.zeros(4)
-tracers = (contextlib.nullcontext, lambda: tc.run(url=URL), torch.profiler.profile)
-print(json.dumps([[cost_us(tracer()) for tracer in tracers] for _ in range(11)]))
+tracers = (contextlib.nullcontext, client, idle_observer, torch.profiler.profile)
+print(json.dumps([[cost_us(tracer()) for tracer in tracers] for _ in range(25)]))
 """
 
 
@@ -37,6 +55,7 @@ def main() -> None:
         output = launcher.start(f"URL = {collector.url!r}\n{_PROGRAM}", 2).finish()[0]
     rounds = json.loads(next(line for line in output.splitlines() if line.startswith("[[")))
     figure("untraced", f"{statistics.median(each[0] for each in rounds):.0f} µs")
-    for column, name in ((1, "this client"), (2, "an active torch.profiler")):
+    names = ("this client", "an observer that records nothing", "an active torch.profiler")
+    for column, name in enumerate(names, 1):
         added = statistics.median(each[column] - each[0] for each in rounds)
         figure(f"added by {name}", f"{added:.0f} µs")
