@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         _option(command, "database", "TRACE_DATABASE_URL", "sqlite:///FILE or postgresql://...")
     _option(serve, "host", "TRACE_HOST", "the address to listen on")
     _option(serve, "port", "TRACE_PORT", "0 picks a free one", type=_port)
+    _option(serve, "logdir", "TRACE_LOGDIR", "a folder of profiler files to watch", type=_folder)
     _option(serve, "token", "TRACE_COLLECTOR_TOKEN", "needed to read or change data", type=_token)
     _option(serve, "perfetto_url", "TRACE_PERFETTO_URL", "Perfetto's UI", type=_web_address)
     _option(serve, "webhook_url", "TRACE_WEBHOOK_URL", "gets serious findings", type=_exact_address)
@@ -89,6 +91,13 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**16):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def _folder(text: str) -> Path:
+    folder = Path(text).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return folder
 
 
 def _token(text: str) -> str:

@@ -9,6 +9,16 @@ class InvalidInput(CollectorError):
     code = "invalid_input"
 
 
+class NotATrace(InvalidInput):
+    """The file is of another kind, as most files in a job's folder are."""
+
+    code = "not_a_trace"
+
+
+class StillBeingWritten(InvalidInput):
+    """Raised only for a caller that can wait for the rest."""
+
+
 class UnsupportedVersion(CollectorError):
     code = "unsupported_version"
 

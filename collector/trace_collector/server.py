@@ -27,6 +27,8 @@ def serve(settings: Settings) -> None:
                 "runs. Set TRACE_COLLECTOR_TOKEN",
                 address,
             )
+        if settings.logdir and not settings.logdir.exists():
+            log.warning("the log folder %s does not exist yet; it is watched for", settings.logdir)
         config = uvicorn.Config(
             create_app(settings, store),
             log_config=None,

@@ -1,6 +1,7 @@
 """How a collector is set up."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -8,6 +9,7 @@ class Settings:
     database: str = field(default="sqlite:///traces.db", repr=False)
     host: str = "127.0.0.1"
     port: int = 8470
+    logdir: Path | None = None
     token: str | None = field(default=None, repr=False)
     perfetto_url: str = "https://ui.perfetto.dev"
     webhook_url: str | None = field(default=None, repr=False)

@@ -23,6 +23,7 @@ def upgrade() -> None:
         *_required(sa.JSON, "tags"),
         *_required(sa.Integer, "stream_count"),
         *_required(sa.BigInteger, "heard_ns"),
+        *_required(sa.Boolean, "published"),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("runs_by_age", "runs", ["created_ns"])
@@ -33,6 +34,7 @@ def upgrade() -> None:
         *_required(sa.Text, "source", "role", "state"),
         *_required(sa.Boolean, "helper"),
         sa.Column("host", sa.Text),
+        sa.Column("worker", sa.Text),
         sa.Column("first_ns", sa.BigInteger),
         sa.Column("last_ns", sa.BigInteger),
         *_required(sa.BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
@@ -53,8 +55,9 @@ def upgrade() -> None:
         *_required(sa.Text, "run_id"),
         *_required(sa.BigInteger, "id"),
         *_required(sa.Integer, "format_version"),
+        *_required(sa.Text, "kind"),
         *_required(sa.Boolean, "nested"),
-        *_required(sa.BigInteger, *_EXTENT, "span_count", "counter_count"),
+        *_required(sa.BigInteger, *_EXTENT, "span_count", "counter_count", "record_count"),
         sa.PrimaryKeyConstraint("run_id", "id"),
     )
     op.create_table(
@@ -64,6 +67,17 @@ def upgrade() -> None:
         *_required(sa.Text, "part"),
         *_required(sa.LargeBinary, "data"),
         sa.PrimaryKeyConstraint("run_id", "block_id", "part"),
+    )
+    op.create_table(
+        "stagings",
+        *_required(sa.Text, "run_id"),
+        *_required(sa.BigInteger, "id", "first_stream", "last_stream", "alive_ns"),
+        sa.PrimaryKeyConstraint("run_id", "id"),
+    )
+    op.create_table(
+        "watched_files",
+        *_required(sa.Text, "path_digest", "version"),
+        sa.PrimaryKeyConstraint("path_digest"),
     )
     op.create_table(
         "idempotency_keys",

@@ -6,14 +6,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trace_client.cli import display, doctor, export, report, run, runs, sync
+from trace_client.cli import diff, display, doctor, export, import_, report, run, runs, sync
 from trace_client.cli import open as open_
 from trace_client.cli.common import CommandError
 
 _COMMANDS = {
     "run": run,
+    "import": import_,
     "runs": runs,
     "report": report,
+    "diff": diff,
     "open": open_,
     "export": export,
     "sync": sync,

@@ -24,5 +24,10 @@ def settings_with_collector(options: argparse.Namespace) -> Settings:
     return settings
 
 
+def add_limit_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "rows of each table (default: 10; 0 is all)"
+    parser.add_argument("--limit", type=int, default=10, metavar="N", help=meaning)
+
+
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")

@@ -7,11 +7,11 @@ import textwrap
 import time
 from collections.abc import Sequence
 
-_BAR_CELLS = 24
+_BAR_CELLS, _NAME_CHARS = 24, 56
 _REDRAW_SECONDS = 0.1
 # Names come from the job, and must not move the cursor or reorder the line.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_NUMBER = re.compile(r"[\d,.]+( ?[%\w]+)?|-|")
+_NUMBER = re.compile(r"[-+]?[\d,.]+( ?[%\w]+)?|-|")
 
 
 def safe(value: object) -> str:
@@ -41,10 +41,24 @@ def paragraph(text: str, indent: str = "", first: str | None = None) -> str:
 
 
 def duration(nanoseconds: float) -> str:
-    for unit, size, limit in (("ms", 1e6, 1000), ("s", 1e9, 120), ("min", 6e10, 120)):
-        if nanoseconds < limit * size:
-            return f"{nanoseconds / size:.1f} {unit}"
+    units = (("us", 1e3, 1000), ("ms", 1e6, 1000), ("s", 1e9, 120), ("min", 6e10, 120))
+    for unit, length, limit in units:
+        if abs(nanoseconds) < limit * length:
+            return f"{nanoseconds / length:.1f} {unit}"
     return f"{nanoseconds / 3.6e12:.1f} h"
+
+
+def size(count: float) -> str:
+    for unit, bits in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if abs(count) >= 2**bits:
+            return f"{count / 2**bits:,.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def shortened(name: str, keep_end: bool = False) -> str:
+    if len(name) <= _NAME_CHARS:
+        return name
+    return f"...{name[3 - _NAME_CHARS :]}" if keep_end else f"{name[: _NAME_CHARS - 3]}..."
 
 
 def percent(fraction: float) -> str:
@@ -72,8 +86,8 @@ class Progress:
         self._total = max(total, 1)
         self._drawn_at = 0.0
 
-    def show(self, done: int, detail: str) -> None:
-        if sys.stderr.isatty() and time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
+    def show(self, done: int, detail: str, at_once: bool = False) -> None:
+        if sys.stderr.isatty() and (at_once or time.monotonic() - self._drawn_at > _REDRAW_SECONDS):
             self._drawn_at, share = time.monotonic(), min(done / self._total, 1)
             bar = ("#" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS, ".")
             print(

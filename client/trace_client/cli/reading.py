@@ -12,10 +12,11 @@ from trace_client.delivery.connection import Connection, DeliveryError, Reply, r
 from trace_client.delivery.httpx_import import httpx
 from trace_client.values import text
 
-_FILTERS = {
+FILTERS = {
     "ranks": "as in 0,4-7",
     "role": "only this role",
     "attempt": "only this attempt",
+    "window": "only this profiling window of imports, from 1",
     "steps": "as in 100-110",
     "start": "from the run's origin, as in 1.5s",
     "end": "from the run's origin, as in 2m",
@@ -26,7 +27,11 @@ _READ_SECONDS = 600.0
 
 def add_run_and_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="ID", help="a run's id, as `tracectl runs` lists it")
-    for name, meaning in _FILTERS.items():
+    add_filters(parser)
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    for name, meaning in FILTERS.items():
         parser.add_argument(f"--{name}", help=meaning)
 
 
@@ -37,11 +42,13 @@ def run_path(options: argparse.Namespace, resource: str = "", **more: Any) -> st
     path = f"/runs/{quote(options.run, safe='', errors='replace')}"
     if not resource:
         return path
-    chosen = {name: getattr(options, name) for name in _FILTERS} | more
-    query = urlencode(
-        {k: v for k, v in chosen.items() if v is not None}, safe=",", errors="replace"
-    )
-    return f"{path}/{resource}?{query}".rstrip("?")
+    chosen = {name: getattr(options, name) for name in FILTERS} | more
+    return f"{path}/{resource}?{query_text(chosen)}".rstrip("?")
+
+
+def query_text(parameters: dict[str, Any]) -> str:
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return urlencode(given, safe=",", errors="replace")
 
 
 class Reader:

@@ -1,4 +1,4 @@
-"""say why a run is slow, stuck or dead"""
+"""say why a run is slow, stuck or dead, and where its time and memory go"""
 
 import argparse
 import json
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trace_client.cli import display
-from trace_client.cli.common import add_json_option
+from trace_client.cli.common import CommandError, add_json_option, add_limit_option
 from trace_client.cli.display import duration, percent, rank_list, safe
 from trace_client.cli.reading import Reader, add_run_and_filters, run_path
+from trace_client.cli.report_tables import TABLES, main_tables, plain
 
 Fields = dict[str, Any]
 
@@ -18,17 +19,46 @@ _STACK_GROUPS, _FRAMES, _TRACEBACK_LINES, _MODULES = 4, 8, 24, 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run_and_filters(parser)
+    parser.add_argument(
+        "--table",
+        action="append",
+        choices=TABLES,
+        metavar="NAME",
+        help=f"only this one of: {', '.join(TABLES)}. May be repeated",
+    )
+    parser.add_argument("--sort", metavar="KEY", help="a column, as in calls or device_self")
+    add_limit_option(parser)
     add_json_option(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     reader = Reader(options)
-    diagnosis = reader.get(run_path(options, "diagnosis"))
+    run = reader.get(run_path(options))
+    tables = _tables(reader, options, options.table or main_tables(run["views"]))
+    diagnosis = {} if options.table else reader.get(run_path(options, "diagnosis"))
     if options.json:
-        print(json.dumps(diagnosis))
-    else:
-        print("\n\n".join(_sections(reader.get(run_path(options)), diagnosis, reader.url)))
+        print(json.dumps(diagnosis | {"tables": tables}))
+        return 0
+    sections = list(_sections(run, diagnosis, reader.url)) if diagnosis else []
+    for name, result in tables.items():
+        found = list(TABLES[name].sections(result, options.limit))
+        sections += found or [f"There is no data for the table {name}."] * bool(options.table)
+    print("\n\n".join(sections))
     return 0
+
+
+def _tables(reader: Reader, options: argparse.Namespace, names: list[str]) -> dict[str, Fields]:
+    """The sort key applies to the tables that have it."""
+    tables = {name: TABLES[name] for name in names}
+    if options.sort and not any(table.sort_key(options.sort) for table in tables.values()):
+        keys = sorted({plain(key) for table in tables.values() for key in table.sort_keys})
+        choice = f"choose from {', '.join(keys)}" if keys else "they have a fixed order"
+        raise CommandError(f"these tables have no sort key {options.sort!r}; {choice}")
+    results = {}
+    for name, table in tables.items():
+        asked = {"sort": table.sort_key(options.sort), "group_by": table.group_by}
+        results[name] = reader.get(run_path(options, table.route, limit=options.limit, **asked))
+    return results
 
 
 def _sections(run: Fields, diagnosis: Fields, url: str) -> Iterator[str]:
@@ -70,8 +100,7 @@ def _finding(number: int, finding: Fields, url: str, has_attempts: bool) -> Iter
         yield from _excerpt(evidence["traceback"].splitlines(), _TRACEBACK_LINES)
     if activations := (evidence.get("memory") or {}).get("activations"):
         rows = [
-            (a["module"] or "(model)", f"{a['bytes'] / 2**20:,.1f} MiB")
-            for a in activations[:_MODULES]
+            (a["module"] or "(model)", display.size(a["bytes"])) for a in activations[:_MODULES]
         ]
         yield f"\n{display.table(('MODULE', 'ACTIVATIONS'), rows, _INDENT)}"
     yield f"{_INDENT}{url}{safe(finding['open_url'])}"

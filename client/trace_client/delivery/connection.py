@@ -75,7 +75,7 @@ class Connection:
         self,
         method: str,
         path: str,
-        body: bytes = b"",
+        body: bytes | Iterator[bytes] = b"",
         headers: dict[str, str] | None = None,
         read_seconds: float = _TIMEOUTS["read"],
     ) -> Iterator[httpx.Response]:

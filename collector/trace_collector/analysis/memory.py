@@ -1,5 +1,6 @@
 """Memory over time, its peak, and what was running then."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from trace_collector.analysis import series
 from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
-from trace_collector.model import extremes, rollups
+from trace_collector.model import extremes, ranges, records, rollups
 from trace_collector.model.rollups import MEMORY, MEMORY_BUCKET_BITS
 from trace_collector.model.runs import Stream
 from trace_collector.model.selection import Extent, Filters
@@ -42,8 +43,8 @@ class OpenAtPeak(BaseModel):
 
 class DevicePeak(OfDevice):
     peak_bytes: int
-    peak_kind: Literal["sampled"] = Field(
-        "sampled", description="The highest reading; memory may have been higher between readings"
+    peak_kind: Literal["sampled", "exact"] = Field(
+        "sampled", description="If sampled, memory may have been higher between two readings"
     )
     peak_time_ns: int
     peak_reserved_bytes: int
@@ -68,10 +69,15 @@ class MemoryCurves(Paged):
     devices: list[DeviceCurve]
 
 
-def peaks(view: RunView, page: Page) -> MemoryPeaks:
+def highest_readings(view: RunView) -> list[tuple[Stream, str, pa.Table]]:
+    """Return for each device a few readings, among which are its highest."""
     parts = view.rollups(MEMORY, with_open_spans=True)
     highest = series.reduced(parts, "device", _COLUMNS, points=1, min_bits=_ONE_BUCKET)
-    found = list(series.each_series(highest, "device", view.streams))
+    return list(series.each_series(highest, "device", view.streams))
+
+
+def peaks(view: RunView, page: Page) -> MemoryPeaks:
+    found = highest_readings(view)
     shown = page.of(found)
     readings = [
         rows.slice(values(rows, "allocated").argmax(), 1).to_pylist()[0] for *_, rows in shown
@@ -124,8 +130,14 @@ def thinned_readings(view: RunView, points: int) -> pa.Table | None:
         # A job that hangs lives on long after its last reading.
         if curve is None or is_coarse(*pc.min_max(curve["time_ns"]).as_py().values()):
             return curve
-    spans = view.spans(rollups.MEMORY_COLUMNS)
-    readings = (rollups.memory_readings(part, view.selection) for part in spans)
+    live = [stream for stream in view.streams if stream.source != "import"]
+    spans = (view if len(live) == len(view.streams) else view.only(live)).spans(
+        rollups.MEMORY_COLUMNS
+    )
+    readings = itertools.chain(
+        (rollups.memory_readings(part, view.selection) for part in spans),
+        map(rollups.profiled_readings, view.records(records.READINGS)),
+    )
     return series.reduced(readings, "device", _COLUMNS, points)
 
 
@@ -150,6 +162,7 @@ def _stacks(view: RunView, readings: Sequence[dict[str, Any]]) -> list[list[Open
     first, last = int(instants.min()) - view.origin_ns, int(instants.max()) - view.origin_ns
     open_spans: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
     around = view.again(Filters(start_ns=first, end_ns=last + 1))
+    by_number = {stream.number: stream for stream in view.streams}
     for spans in around.spans(
         ["name", "module", "category", "lane", "lane_name", "depth"], holds_a_peak
     ):
@@ -164,9 +177,17 @@ def _stacks(view: RunView, readings: Sequence[dict[str, Any]]) -> list[list[Open
             rows = rows[(start[rows] <= instants[index]) & (instants[index] < end[rows])]
             found = spans.take(rows).to_pylist()
             open_spans[index] += [
-                span for span in found if span["category"] not in _BESIDE_THE_HOST
+                span for span in found if _is_call(span, by_number[span["stream"]])
             ]
     return [_stack(open_spans[i], peak["lane"], view.origin_ns) for i, peak in enumerate(readings)]
+
+
+def _is_call(span: dict[str, Any], stream: Stream) -> bool:
+    """Leave out what runs beside the host, and a profile's many plain Python frames."""
+    if (profile := stream.details.get("profile")) is None:
+        return span["category"] not in _BESIDE_THE_HOST
+    is_frame = span["category"] == "python_function" and span["module"] is None
+    return ranges.contains(profile["host_lanes"], span["lane"]) and not is_frame
 
 
 def _stack(spans: list[dict[str, Any]], lane: int, origin_ns: int) -> list[OpenAtPeak]:

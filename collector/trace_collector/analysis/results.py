@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from trace_collector.model.runs import Stream
@@ -16,6 +17,7 @@ class OfRank(BaseModel):
     role: str
     attempt: int
     helper: bool = Field(description="A process that works for the rank, such as a loader's worker")
+    window: int | None = Field(description="Of an import: the rank's profiling window, from 1")
 
 
 def of_rank(stream: Stream) -> dict[str, Any]:
@@ -39,3 +41,14 @@ class Page:
             min(self.offset, len(table)), self.limit
         ).to_pylist()
         return rows
+
+
+def in_order(table: pa.Table, key: str, *ties: str) -> pa.Table:
+    """Sort text from A, and numbers from the largest."""
+    is_text = pa.types.is_string(table.schema.field(key).type)
+    first = (key, "ascending" if is_text else "descending")
+    return table.sort_by([first, *((name, "ascending") for name in ties)])
+
+
+def share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0

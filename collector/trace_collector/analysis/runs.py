@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from typing import get_args
 
 from pydantic import BaseModel, Field
 
+from trace_collector.analysis.imported import ImportedFile, imported_files
 from trace_collector.analysis.results import OfRank, Paged, of_rank
+from trace_collector.formats.files.problems import sentences
 from trace_collector.model.runs import Run, Status, Stream
 from trace_collector.model.status import run_status
+from trace_collector.model.views import View
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
@@ -68,8 +73,10 @@ class RunDetail(RunListed):
     command: list[str]
     versions: dict[str, str]
     warnings: list[str]
-    ranks: list[Rank]
+    views: list[View] = Field(description="The routes below the run's that it has data for")
+    ranks: list[Rank] = Field(description="A rank's imported files are one entry")
     helpers: list[Rank]
+    imports: list[ImportedFile]
 
 
 def listed(run: Run, streams: Sequence[Stream]) -> RunListed:
@@ -92,15 +99,49 @@ def detail(run: Run, streams: Sequence[Stream]) -> RunDetail:
     described = [stream for stream in streams if "command" in stream.details]
     first_of_latest = min(described, key=lambda s: (s.helper, -s.attempt), default=None)
     said = first_of_latest.details if first_of_latest else {}
-    ranks = [_rank(stream, run.origin_ns or 0) for stream in streams]
+    ranks = [_rank(stream, run.origin_ns or 0) for stream in _files_joined(streams)]
     return RunDetail(
         **dict(listed(run, streams)),
         command=said.get("command", []),
         versions=said.get("versions", {}),
         warnings=_warnings(streams),
+        views=_views(streams),
+        imports=imported_files(streams),
         ranks=[rank for rank in ranks if not rank.helper],
         helpers=[rank for rank in ranks if rank.helper],
     )
+
+
+def _files_joined(streams: Sequence[Stream]) -> list[Stream]:
+    joined: dict[object, Stream] = {}
+    for stream in streams:
+        key = (stream.role, stream.rank) if stream.source == "import" else stream.id
+        if (first := joined.get(key)) is None:
+            joined[key] = replace(stream)
+            continue
+        if stream.first_ns is not None and stream.last_ns is not None:
+            first.cover(stream.first_ns, stream.last_ns)
+        first.span_count += stream.span_count
+        first.open_spans = first.open_spans + stream.open_spans
+        first.window = first.window if first.window == stream.window else None
+    return list(joined.values())
+
+
+def _views(streams: Sequence[Stream]) -> list[View]:
+    found: set[str] = set()
+    for stream in streams:
+        own = set(stream.details.get("views", ()))
+        has_readings = stream.source != "import" and stream.details.get("devices")
+        needs = {
+            "trace": stream.span_count or stream.open_spans or stream.counter_count,
+            "summary": stream.span_count,
+            "tree": stream.span_count,
+            "counters": stream.counter_count,
+            "memory": has_readings,
+            "memory/modules": has_readings and "modules" in own,
+        }
+        found |= own | {view for view, is_met in needs.items() if is_met}
+    return [view for view in get_args(View) if view in found]
 
 
 def _rank(stream: Stream, origin_ns: int) -> Rank:
@@ -128,7 +169,9 @@ def _rank(stream: Stream, origin_ns: int) -> Rank:
 
 def _warnings(streams: Sequence[Stream]) -> list[str]:
     counts: Counter[str] = Counter()
+    problems: Counter[str] = Counter()
     for stream in streams:
+        problems.update(stream.details.get("file", {}).get("problems"))
         counts["events were dropped by clients; the trace marks where"] += stream.dropped_count
         counts["processes were ended by SIGTERM"] += stream.state == "terminated"
         if stream.received:
@@ -139,4 +182,6 @@ def _warnings(streams: Sequence[Stream]) -> list[str]:
         counts["end events have no begin"] += max(stray_ends, 0)
         for reason, count in stream.details.get("skipped", {}).items():
             counts[f"{reason} were left out"] += count
-    return [f"{count:,} {what}" for what, count in sorted(counts.items()) if count]
+    return [f"{count:,} {what}" for what, count in sorted(counts.items()) if count] + sentences(
+        problems
+    )

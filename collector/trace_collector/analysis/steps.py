@@ -61,14 +61,19 @@ def step_table(view: RunView) -> pa.Table:
     return table.append_column("other_ns", [left])
 
 
+def by_step_and_rank(table: pa.Table, view: RunView) -> pa.Table:
+    numbers = [stream.number for stream in view.streams]
+    places = np.zeros(max(numbers, default=0) + 1, np.int64)
+    places[numbers] = np.arange(len(numbers))
+    keys = (values(table, "start_ns"), places[values(table, "stream")], values(table, "step"))
+    return table.take(np.lexsort(keys))
+
+
 def steps(view: RunView, page: Page) -> Steps:
     table, streams = step_table(view), {stream.number: stream for stream in view.streams}
-    places = np.zeros(max(streams, default=0) + 1, np.int64)
-    places[list(streams)] = np.arange(len(streams))
-    keys = (values(table, "start_ns"), places[values(table, "stream")], values(table, "step"))
     found = [
         Step(**of_rank(streams[row["stream"]]), **_fields(row, view.origin_ns))
-        for row in page.of_table(table.take(np.lexsort(keys)))
+        for row in page.of_table(by_step_and_rank(table, view))
     ]
     return Steps(steps=found, total=len(table))
 
@@ -83,8 +88,10 @@ def _fields(row: dict[str, Any], origin_ns: int) -> dict[str, Any]:
 
 def coverage(view: RunView) -> Coverage:
     total = detailed = 0
+    profiles = [stream.number for stream in view.streams if "profile" in stream.details]
     for part in view.rollups(BY_STEP):
-        on_host = ~values(part, "on_device")
-        total += int(on_host.sum())
-        detailed += int((values(part, "detailed") & on_host).sum())
+        # A client that times the device has two rows for each step.
+        counts = ~values(part, "on_device") | np.isin(values(part, "stream"), profiles)
+        total += int(counts.sum())
+        detailed += int((values(part, "detailed") & counts).sum())
     return Coverage(step_count=total, detailed_step_count=detailed)

@@ -1,12 +1,13 @@
 """Time and memory, added up by name or by module. Only finished spans count."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
-from trace_collector.analysis.results import Page, Paged
+from trace_collector.analysis.results import Page, Paged, in_order
 from trace_collector.analysis.steps import Coverage, coverage
 from trace_collector.model.rollups import BY_NAME, NAME_KEYS, NAME_TOTALS, combine_totals
 from trace_collector.model.tables import DEVICE_CATEGORY, SPANS
@@ -64,6 +65,21 @@ class ModuleMemory(Paged, Coverage):
 def summary(
     view: RunView, group_by: Grouping, category: str | None, sort: SummarySort, page: Page
 ) -> Summary:
+    totals = times_by(view, group_by, category)
+    totals = totals.append_column("mean_ns", _mean(totals, "total_ns"))
+    rows = [SummaryRow(**row) for row in page.of_table(in_order(totals, sort, "module", "name"))]
+    return Summary(rows=rows, total=len(totals), **dict(coverage(view)))
+
+
+def other_spans(view: RunView, without: Sequence[str]) -> pa.Table:
+    """Total by name the host's spans that are no module's, and of none of these categories."""
+    is_left_out = pc.field("category").isin([DEVICE_CATEGORY, *without])
+    return combine_totals(
+        _totals(view).filter(pc.field("module").is_null() & ~is_left_out), ["name"]
+    )
+
+
+def times_by(view: RunView, group_by: Grouping, category: str | None) -> pa.Table:
     everything, keys = _totals(view), ["name"]
     if group_by == "module":
         everything, keys = everything.filter(pc.field("module").is_valid()), ["module", "name"]
@@ -78,9 +94,7 @@ def summary(
     )
     if group_by == "name":
         totals = totals.append_column("module", pa.nulls(len(totals), pa.string()))
-    totals = totals.append_column("mean_ns", _mean(totals, "total_ns"))
-    rows = [SummaryRow(**row) for row in page.of_table(_sorted(totals, sort))]
-    return Summary(rows=rows, total=len(totals), **dict(coverage(view)))
+    return totals
 
 
 def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
@@ -88,7 +102,9 @@ def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
     totals = combine_totals(totals, ["module", "name", "device"]).sort_by("device")
     mean_kept = _mean(totals, "kept_bytes")
     totals = totals.drop_columns("kept_bytes").append_column("kept_bytes", mean_kept)
-    rows = [ModuleMemoryRow(**row) for row in page.of_table(_sorted(totals, sort))]
+    rows = [
+        ModuleMemoryRow(**row) for row in page.of_table(in_order(totals, sort, "module", "name"))
+    ]
     return ModuleMemory(rows=rows, total=len(totals), **dict(coverage(view)))
 
 
@@ -105,8 +121,3 @@ def _totals(view: RunView) -> pa.Table:
 def _mean(totals: pa.Table, column: str) -> pa.ChunkedArray:
     mean = pc.divide(totals[column].cast(pa.float64()), totals["calls"])
     return mean.cast(pa.int64(), safe=False)
-
-
-def _sorted(totals: pa.Table, key: str) -> pa.Table:
-    first = (key, "ascending" if key in ("name", "module") else "descending")
-    return totals.sort_by([first, ("module", "ascending"), ("name", "ascending")])

@@ -4,6 +4,7 @@ A first pass over a few columns finds the earliest event and, if there are too m
 bar that a span must clear. The second pass writes.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,12 +14,12 @@ import pyarrow.compute as pc
 
 from trace_collector.analysis.counters import thinned_counters
 from trace_collector.analysis.memory import thinned_readings
-from trace_collector.formats.chrome_trace import Process, TraceWriter
+from trace_collector.analysis.trace_processes import processes
+from trace_collector.formats.chrome_trace import TraceWriter
 from trace_collector.formats.text_columns import Text
-from trace_collector.model import ranges, rollups
+from trace_collector.model import ranges, records, rollups
 from trace_collector.model.clocks import corrected
 from trace_collector.model.matching import match
-from trace_collector.model.runs import Stream
 from trace_collector.model.tables import TEXT, Ints, keep, values
 from trace_collector.store.reading import RunView
 
@@ -39,6 +40,7 @@ class _Survey:
     last_ns: int = -(2**63)
     span_count: int = 0
     counter_count: int = 0
+    record_counts: Counter[str] = field(default_factory=Counter)
     streams: set[int] = field(default_factory=set)
 
     def add(self, streams: Ints, times: Ints) -> None:
@@ -65,6 +67,10 @@ class Trace:
         for counters in view.counters():
             survey.add(values(counters, "stream"), values(counters, "time_ns"))
             survey.counter_count += len(counters)
+        for kind in (records.MARKS, records.READINGS):
+            for rows in view.records(kind):
+                survey.add(values(rows, "stream"), values(rows, "start_ns"))
+                survey.record_counts[kind.name] += len(rows)
         self._gaps = list(self._gaps_in_window())
         for stream, start, _, _ in self._gaps:
             survey.add(np.array([stream]), np.array([start]))
@@ -74,12 +80,19 @@ class Trace:
         if self.omitted_spans:
             self._best = _largest(candidates, max_spans)
         self._thins_counters = bool(max_spans) and survey.counter_count > _MAX_COUNTER_SAMPLES
+        is_crowded = {
+            k: bool(max_spans) and n > _MAX_COUNTER_SAMPLES for k, n in survey.record_counts.items()
+        }
+        self._omits_marks = is_crowded.get(records.MARKS.name, False)
+        self._thins_readings = bool(self.omitted_spans or is_crowded.get(records.READINGS.name))
         self.base_ns = view.origin_ns if survey.first_ns is None else survey.first_ns
         self._is_exact = survey.last_ns - self.base_ns < _EXACT_NS
 
     def chunks(self) -> Iterator[Text]:
         view = self._view
-        writer = TraceWriter(self._processes(), self.base_ns, exact=self._is_exact)
+        writer = TraceWriter(
+            processes(view, self._survey.streams), self.base_ns, exact=self._is_exact
+        )
         yield writer.opening({"displayTimeUnit": "ns", "otherData": self._notes()})
         collectives: list[pa.Table] = []
         room = _MAX_FLOWS
@@ -91,7 +104,8 @@ class Trace:
             yield writer.memory(rollups.memory_readings(spans, view.selection))
         if collectives:
             yield from writer.flows(match(pa.concat_tables(collectives), view.all_streams))
-        if self.omitted_spans:  # The spans that were left out may hold the peaks.
+        yield from self._imported(writer)
+        if self._thins_readings:  # The spans that were left out may hold the peaks.
             yield from map(writer.memory, _in_chunks([thinned_readings(view, _THINNED_POINTS)]))
         counters = view.counters()
         if self._thins_counters:
@@ -121,6 +135,7 @@ class Trace:
             "span_count": self.span_count,
             "omitted_spans": self.omitted_spans,
             "resolution_ns": 1 if self._is_exact else 1000,
+            "omitted_marks": self._survey.record_counts[records.MARKS.name] * self._omits_marks,
             "counters_thinned": self._thins_counters,
             "clock_error_ns": max(
                 (s.clock["error_ns"] for s in self._view.streams if s.clock), default=None
@@ -133,24 +148,23 @@ class Trace:
             )
         return notes
 
-    def _processes(self) -> list[Process]:
-        everyone = self._view.all_streams
-        digits = len(str(max((stream.rank for stream in everyone), default=0)))
-        restarted = any(stream.attempt for stream in everyone)
-        return [
-            Process(
-                stream.number,
-                _process_name(stream, digits, restarted),
-                " pid ".join(map(str, filter(None, (stream.host, stream.details.get("pid"))))),
-                frozenset(
-                    name
-                    for name, device in stream.details.get("devices", {}).items()
-                    if device["source"] == "process"
-                ),
-            )
-            for stream in self._view.streams
-            if stream.number in self._survey.streams
+    def _imported(self, writer: TraceWriter) -> Iterator[Text]:
+        """Perfetto would tie an arrow whose span is missing to some other span."""
+        view = self._view
+        for flows in _in_chunks(() if self.omitted_spans else view.records(records.FLOWS)):
+            targets = {
+                name: flows[f"to_{name}"] for name in ("stream", "step", "start_ns", "dur_ns")
+            }
+            yield from writer.arrows(keep(flows, view.selection.span_mask(pa.table(targets))))
+        for marks in _in_chunks(() if self._omits_marks else view.records(records.MARKS)):
+            yield from writer.marks(marks)
+        # A log's readings are among its counters too.
+        logs = [
+            s.number for s in view.streams if s.details.get("file", {}).get("format") == "log_trace"
         ]
+        for readings in _in_chunks(() if self._thins_readings else view.records(records.READINGS)):
+            readings = keep(readings, ~np.isin(values(readings, "stream"), logs))
+            yield writer.memory(rollups.profiled_readings(readings))
 
     def _gaps_in_window(self) -> Iterator[tuple[int, int, int, int]]:
         selection = self._view.selection
@@ -165,14 +179,6 @@ class Trace:
                 if first < selection.end_ns and last >= selection.start_ns:
                     count = sum(lost for start, _, lost in gaps if first <= start <= last)
                     yield stream.number, first, last, count
-
-
-def _process_name(stream: Stream, digits: int, restarted: bool) -> str:
-    # Ranks are padded, because Perfetto before v53 sorts processes by name.
-    parts = [stream.role, f"rank {stream.rank:0{digits}d}"]
-    parts += [f"attempt {stream.attempt}"] * restarted
-    parts += [f"helper {stream.details.get('pid')}"] * stream.helper
-    return " ".join(filter(None, parts))
 
 
 def _importance(spans: pa.Table) -> Ints:

@@ -9,18 +9,23 @@ from fastapi import Depends, FastAPI
 
 from trace_collector.api import (
     diagnosis,
+    diff,
     guard,
+    imports,
     ingest,
     memory,
     metrics,
     pages,
     problems,
+    profiler,
     runs,
     timing,
     trace,
 )
 from trace_collector.api.intake import Intake
 from trace_collector.api.webhook import Webhook
+from trace_collector.imports.importer import Importer
+from trace_collector.imports.watcher import Watcher
 from trace_collector.settings import Settings
 from trace_collector.store.database import READ_CONNECTIONS
 from trace_collector.store.store import Store
@@ -37,6 +42,11 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         with contextlib.ExitStack() as stack:
             stack.callback(store.close)
             app.state.intake = stack.enter_context(contextlib.closing(Intake()))
+            app.state.importer = stack.enter_context(contextlib.closing(Importer(store.stager)))
+            app.state.importer.start()
+            if settings.logdir:
+                watcher = Watcher(settings.logdir, app.state.importer, store.watched_files)
+                stack.enter_context(contextlib.closing(watcher)).start()
             if settings.webhook_url:
                 webhook = Webhook(
                     settings.webhook_url, settings.public_url, store, app.state.metrics
@@ -55,7 +65,18 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     )
     app.state.settings, app.state.store = settings, store
     app.state.metrics = metrics.Metrics(store)
-    for resource in (ingest, runs, diagnosis, trace, timing, memory, metrics):
+    for resource in (
+        ingest,
+        imports,
+        runs,
+        diagnosis,
+        trace,
+        timing,
+        memory,
+        profiler,
+        diff,
+        metrics,
+    ):
         app.include_router(resource.router, dependencies=[Depends(guard.require_token)])
     app.include_router(pages.router)
     app.add_middleware(guard.SameOriginOnly, settings=settings)

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Query, Response
 from pydantic import BaseModel
@@ -12,6 +12,14 @@ TableFormat = Annotated[Literal["json", "csv"], Query(alias="format")]
 ALSO_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def in_format(output: str, result: BaseModel, table: str, filename: str) -> BaseModel | Response:
+    """Return the result, or as CSV the list in its field `table`."""
+    if output != "csv":
+        return result
+    (kind,) = get_args(type(result).model_fields[table].annotation)
+    return as_csv(getattr(result, table), kind, filename)
 
 
 def as_csv(rows: Sequence[BaseModel], kind: type[BaseModel], filename: str) -> Response:
@@ -36,6 +44,8 @@ def _cells(row: BaseModel) -> Iterator[object]:
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, list):
+        value = "\n".join(value)
     if not isinstance(value, str):
         return value
     value = value.replace("\0", "\ufffd")

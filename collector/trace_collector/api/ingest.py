@@ -3,11 +3,11 @@
 import asyncio
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Header, Request
 from pydantic import BaseModel, Field
 
 from trace_collector.api.intake import Intake
-from trace_collector.api.parameters import Rank, RunId
+from trace_collector.api.parameters import Rank, Role, RunId
 from trace_collector.formats import wire
 from trace_collector.store.store import Store
 from trace_collector.store.writes import BatchWrite, EventsWrite
@@ -75,7 +75,7 @@ async def post_events(
     run_id: RunId,
     request: Request,
     rank: Rank = 0,
-    role: Annotated[str, Query(max_length=128, pattern=r"^[^\x00]*$")] = "",
+    role: Role = "",
     attempt: Rank = 0,
     idempotency_key: Annotated[str | None, Header(max_length=1024)] = None,
 ) -> EventsReceipt:

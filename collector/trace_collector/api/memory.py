@@ -1,11 +1,12 @@
 """Routes for memory."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 
 from trace_collector.analysis import memory, totals
-from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, as_csv
+from trace_collector.analysis.profiler import allocations
+from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, in_format
 from trace_collector.api.parameters import Points, ThePage, TheView
 
 router = APIRouter(prefix="/runs/{run_id}/memory", tags=["memory"])
@@ -32,6 +33,39 @@ def get_modules(
 ) -> Any:
     """Return the memory that each module's forward and backward keeps, and its peak."""
     result = totals.module_memory(view, sort, page)
-    if output == "csv":
-        return as_csv(result.rows, totals.ModuleMemoryRow, f"{view.run.id}-memory")
-    return result
+    return in_format(output, result, "rows", f"{view.run.id}-memory")
+
+
+@router.get("/operators", response_model=allocations.OperatorMemory, responses=ALSO_CSV)
+def get_operator_memory(
+    view: TheView,
+    page: ThePage,
+    device: str | None = None,
+    sort: allocations.AmountSort = "self_allocated_bytes",
+    output: TableFormat = "json",
+) -> Any:
+    """Add up what each operator allocates and releases."""
+    result = allocations.by_operator(view, device, sort, page)
+    return in_format(output, result, "rows", f"{view.run.id}-operator-memory")
+
+
+@router.get("/events", response_model=allocations.Allocations, responses=ALSO_CSV)
+def get_allocations(
+    view: TheView,
+    page: ThePage,
+    device: str | None = None,
+    operator: str | None = None,
+    min_bytes: Annotated[int, Query(ge=0, le=2**53)] = 0,
+    sort: allocations.AllocationSort = "start_ns",
+    output: TableFormat = "json",
+) -> Any:
+    """List the allocations that were alive at any time in the window."""
+    result = allocations.allocations(view, device, operator, min_bytes, sort, page)
+    return in_format(output, result, "rows", f"{view.run.id}-allocations")
+
+
+@router.get("/components", response_model=allocations.Components, responses=ALSO_CSV)
+def get_components(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+    """Return the most that each component of an Ascend device reserved."""
+    result = allocations.components(view, page)
+    return in_format(output, result, "rows", f"{view.run.id}-components")

@@ -1,8 +1,9 @@
 """The parameters that many routes share: the run, the filters and paging."""
 
 import re
+from collections.abc import Awaitable, Callable
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request
 
@@ -13,7 +14,7 @@ from trace_collector.model.selection import Filters
 from trace_collector.store.reading import RunView
 from trace_collector.store.store import Store
 
-_RUN_ID = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}$"
+RUN_ID = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}$"
 _RANGE = re.compile(r"\s*([0-9]{1,16})\s*(?:-\s*([0-9]{1,16})\s*)?")
 _TIME = re.compile(r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)\s*(\w*)\s*")
 _UNITS = {"": 1, "ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
@@ -27,21 +28,44 @@ async def _store(request: Request) -> Store:
     return store
 
 
-async def _filters(
-    ranks: Annotated[str | None, Query(max_length=16_384, description="As in `0,4-7`")] = None,
-    role: Annotated[str | None, Query(max_length=1024)] = None,
-    attempt: Annotated[int | None, Query(ge=0)] = None,
-    steps: Annotated[str | None, Query(max_length=16_384, description="As in `100-110`")] = None,
-    start: Annotated[str | None, Query(max_length=64, description=_TIME_HELP)] = None,
-    end: Annotated[str | None, Query(max_length=64, description=_TIME_HELP)] = None,
-    last: Annotated[str | None, Query(max_length=64, description="The run's last `30s`")] = None,
-    *,
-    request: Request,
-) -> Filters:
-    query = request.query_params
-    for meant, mistyped in (("ranks", "rank"), ("steps", "step")):
-        if mistyped in query:  # Ignoring it would pass all ranks off as one.
-            raise InvalidInput(f"the filter is called {meant!r}, not {mistyped!r}")
+def filters_named(prefix: str) -> Callable[..., Awaitable[Filters]]:
+    """Return a dependency that reads the filters from parameters with this prefix."""
+
+    def text(name: str, meaning: str | None = None, max_length: int = 64) -> Any:
+        return Query(alias=prefix + name, max_length=max_length, description=meaning)
+
+    def number(name: str, least: int, meaning: str | None = None) -> Any:
+        return Query(alias=prefix + name, ge=least, description=meaning)
+
+    async def filters(
+        ranks: Annotated[str | None, text("ranks", "As in `0,4-7`", 16_384)] = None,
+        role: Annotated[str | None, text("role", max_length=1024)] = None,
+        attempt: Annotated[int | None, number("attempt", 0)] = None,
+        window: Annotated[int | None, number("window", 1, "A profiling window, from 1")] = None,
+        steps: Annotated[str | None, text("steps", "As in `100-110`", 16_384)] = None,
+        start: Annotated[str | None, text("start", _TIME_HELP)] = None,
+        end: Annotated[str | None, text("end", _TIME_HELP)] = None,
+        last: Annotated[str | None, text("last", "The run's last `30s`")] = None,
+        *,
+        request: Request,
+    ) -> Filters:
+        query = request.query_params
+        for meant in (f"{prefix}ranks", f"{prefix}steps"):
+            if meant[:-1] in query:  # Ignoring it would pass all ranks off as one.
+                raise InvalidInput(f"the filter is called {meant!r}, not {meant[:-1]!r}")
+        return Filters(
+            ranks=_ranges("ranks", ",".join(query.getlist(f"{prefix}ranks")) if ranks else None),
+            role=role,
+            attempt=attempt,
+            window=window,
+            steps=_ranges("steps", ",".join(query.getlist(f"{prefix}steps")) if steps else None),
+            **_time_range(start, end, last),
+        )
+
+    return filters
+
+
+def _time_range(start: str | None, end: str | None, last: str | None) -> dict[str, Any]:
     start_ns, end_ns, last_ns = _time("start", start), _time("end", end), _time("last", last)
     if start_ns is not None and end_ns is not None and start_ns > end_ns:
         raise InvalidInput(f"start={start} is after end={end}")
@@ -49,15 +73,7 @@ async def _filters(
         raise InvalidInput("last cannot be combined with start or end")
     if last_ns is not None and last_ns <= 0:
         raise InvalidInput(f"last={last} must be more than zero")
-    return Filters(
-        ranks=_ranges("ranks", ",".join(query.getlist("ranks")) if ranks else None),
-        role=role,
-        attempt=attempt,
-        steps=_ranges("steps", ",".join(query.getlist("steps")) if steps else None),
-        start_ns=start_ns,
-        end_ns=end_ns,
-        last_ns=last_ns,
-    )
+    return {"start_ns": start_ns, "end_ns": end_ns, "last_ns": last_ns}
 
 
 def _ranges(name: str, text: str | None) -> ranges.Ranges | None:
@@ -95,11 +111,12 @@ async def _page(
     return Page(limit or None, offset)
 
 
-RunId = Annotated[str, Path(pattern=_RUN_ID, description="Letters, digits and `._-`")]
+RunId = Annotated[str, Path(pattern=RUN_ID, description="Letters, digits and `._-`")]
 TheStore = Annotated[Store, Depends(_store)]
-TheFilters = Annotated[Filters, Depends(_filters)]
+TheFilters = Annotated[Filters, Depends(filters_named(""))]
 ThePage = Annotated[Page, Depends(_page)]
 Rank = Annotated[int, Query(ge=0, le=limits.MAX_RANK)]
+Role = Annotated[str, Query(max_length=128, pattern=r"^[^\x00]*$")]
 Points = Annotated[int, Query(ge=3, le=1_000_000, description="At most this many in each series")]
 
 

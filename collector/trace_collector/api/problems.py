@@ -13,6 +13,7 @@ from trace_collector import errors
 _RETRY_AFTER_SECONDS = 1
 _STATUSES = {
     errors.InvalidInput: 400,
+    errors.NotATrace: 400,
     errors.UnsupportedVersion: 400,
     errors.NotFound: 404,
     errors.Conflict: 409,

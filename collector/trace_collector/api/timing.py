@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from trace_collector.analysis import collectives, counters, steps, totals
-from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, as_csv
+from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, in_format
 from trace_collector.api.parameters import Points, ThePage, TheView
 
 router = APIRouter(prefix="/runs/{run_id}", tags=["timing"])
@@ -22,25 +22,20 @@ def get_summary(
 ) -> Any:
     """Add up the finished spans."""
     result = totals.summary(view, group_by, category, sort, page)
-    if output == "csv":
-        return as_csv(result.rows, totals.SummaryRow, f"{view.run.id}-summary")
-    return result
+    return in_format(output, result, "rows", f"{view.run.id}-summary")
 
 
 @router.get("/steps", response_model=steps.Steps, responses=ALSO_CSV)
 def get_steps(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
     """List each rank's finished steps, with their phases."""
-    result = steps.steps(view, page)
-    return as_csv(result.steps, steps.Step, f"{view.run.id}-steps") if output == "csv" else result
+    return in_format(output, steps.steps(view, page), "steps", f"{view.run.id}-steps")
 
 
 @router.get("/collectives", response_model=collectives.Collectives, responses=ALSO_CSV)
 def get_collectives(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
     """List each rank's part in each collective, split into waiting and transfer."""
     result = collectives.collectives(view, page)
-    if output == "csv":
-        return as_csv(result.collectives, collectives.Part, f"{view.run.id}-collectives")
-    return result
+    return in_format(output, result, "collectives", f"{view.run.id}-collectives")
 
 
 @router.get("/counters")

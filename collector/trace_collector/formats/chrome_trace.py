@@ -14,6 +14,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trace_collector.formats.span_args import loose_args
 from trace_collector.formats.text_columns import Piece, Text, distinct, joined, microseconds, pick
 from trace_collector.model.matching import Matched
 from trace_collector.model.tables import Ints, codes, values
@@ -24,7 +25,7 @@ _FLOWS_PER_CHUNK = 32_768
 
 @dataclass(frozen=True)
 class Process:
-    stream: int
+    first_lanes: dict[int, int]  # By stream. A rank's files of one window share a process.
     name: str
     label: str
     process_memory: frozenset[str]  # Devices whose readings are resident sizes.
@@ -37,11 +38,14 @@ class TraceWriter:
         self._processes = processes
         self._base_ns = base_ns
         # Real pids collide across hosts, so processes are numbered from 1.
-        self._pids = np.zeros(max((p.stream for p in processes), default=0) + 1, np.int64)
-        self._pids[[process.stream for process in processes]] = np.arange(len(processes)) + 1
+        count = max((max(process.first_lanes) for process in processes), default=0) + 1
+        self._pids, self._first_tids = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        for pid, process in enumerate(processes, 1):
+            for stream, lane in process.first_lanes.items():
+                # Perfetto would take a thread with its process's number for the main thread.
+                self._pids[stream], self._first_tids[stream] = pid, len(processes) + 1 + lane
         self._resident = frozenset().union(*(process.process_memory for process in processes))
-        # Perfetto would take a thread with its process's number for the main thread.
-        self._first_tid = len(processes) + 1
+        self._flow_count = 0
         self._named_threads: set[tuple[int, int]] = set()
 
     def opening(self, fields: Mapping[str, Any]) -> bytes:
@@ -63,7 +67,7 @@ class TraceWriter:
     def spans(self, spans: pa.Table) -> Iterator[Text]:
         """Identical spans nest in the order written, so a parent must come before its child."""
         spans = spans.combine_chunks()
-        pid, tid = self._pids[values(spans, "stream")], values(spans, "lane") + self._first_tid
+        pid, tid = self._threads(spans)
         step, unfinished = values(spans, "step"), values(spans, "unfinished")
         (name, names), (category, categories), (module, modules), (args, arg_texts) = (
             codes(spans, column) for column in ("name", "category", "module", "args")
@@ -96,11 +100,7 @@ class TraceWriter:
         if not self._exact:
             duration = (duration + (start - self._base_ns) % 1000) // 1000 * 1000
         ids = list(zip(pid[threads].tolist(), tid[threads].tolist(), strict=True))
-        lane_names = spans["lane_name"].take(threads).cast(pa.string()).to_pylist()
-        new_threads = [
-            self._thread_name(*id_, text) for id_, text in zip(ids, lane_names, strict=True)
-        ]
-        yield b"".join(new_threads)
+        yield self._thread_names(spans.take(threads))
         yield joined(
             pick([f',\n{{"ph":"X","pid":{pid},"tid":{tid},"ts":' for pid, tid in ids], thread_of),
             *self._instants(start, ',"dur":'),
@@ -115,7 +115,7 @@ class TraceWriter:
         Perfetto drops a flow that runs backwards, and binds each end to the span open there.
         """
         parts = matched.parts
-        pid, tid = self._pids[values(parts, "stream")], values(parts, "lane") + self._first_tid
+        pid, tid = self._threads(parts)
         start, last = values(parts, "start_ns"), matched.last
         threads, thread_of = distinct(pid, tid)
         places = [f'"pid":{pid[row]},"tid":{tid[row]},"ts":' for row in threads]
@@ -123,7 +123,7 @@ class TraceWriter:
         earlier = np.flatnonzero(start[last] - start >= (1 if self._exact else 1000))
         for first in range(0, len(earlier), _FLOWS_PER_CHUNK):
             rows = earlier[first : first + _FLOWS_PER_CHUNK]
-            ids = Piece(_join(_digits(rows + 1), "}"), np.arange(len(rows)))
+            ids = self._flow_ids(len(rows))
             for kind, ends in (('"s"', rows), ('"f","bp":"e"', last[rows])):
                 heads = [
                     f',\n{{"ph":{kind},"name":"waits for","cat":"collective",{at}' for at in places
@@ -131,6 +131,42 @@ class TraceWriter:
                 yield joined(
                     pick(heads, thread_of[ends]), *self._instants(start[ends], ',"id":'), ids
                 )
+
+    def arrows(self, flows: pa.Table) -> Iterator[Text]:
+        """Draw the flows of an imported file."""
+        (name, names), (category, categories) = (codes(flows, c) for c in ("name", "category"))
+        sites, site_of = distinct(name, category)
+        labels = [
+            f'"name":{_quoted(text)},"cat":{_quoted(kind)},'
+            for text, kind in zip(
+                _texts(names, name[sites]), _texts(categories, category[sites]), strict=True
+            )
+        ]
+        ids = self._flow_ids(len(flows))
+        for kind, side in (('"s"', ""), ('"f","bp":"e"', "to_")):
+            pid, tid = self._threads(flows, side)
+            threads, thread_of = distinct(pid, tid)
+            heads = [f',\n{{"ph":{kind},"pid":{pid[row]},"tid":{tid[row]},' for row in threads]
+            yield joined(
+                pick(heads, thread_of),
+                pick([f'{label}"ts":' for label in labels], site_of),
+                *self._instants(values(flows, f"{side}time_ns"), ',"id":'),
+                ids,
+            )
+
+    def marks(self, marks: pa.Table) -> Iterator[Text]:
+        pid, tid = self._threads(marks)
+        yield self._thread_names(marks.take(distinct(pid, tid)[0]))
+        columns = (marks[name].to_pylist() for name in ("phase", "name", "category", "id", "args"))
+        rows = np.arange(len(marks))
+        heads, tails = [], []
+        for row, (phase, name, category, id_, args) in enumerate(zip(*columns, strict=True)):
+            scope = '"s":"t"' if phase == "i" else f'"id2":{{"local":"{id_:#x}"}}'
+            heads.append(f',\n{{"ph":"{phase}",{scope},"pid":{pid[row]},"tid":{tid[row]},"ts":')
+            tails.append(_span_head(name, category, None, False) + _rest_of_args(-1, args, False))
+        yield joined(
+            pick(heads, rows), *self._instants(values(marks, "start_ns")), pick(tails, rows)
+        )
 
     def memory(self, readings: pa.Table) -> Text:
         pid, (device, devices) = self._pids[values(readings, "stream")], codes(readings, "device")
@@ -184,6 +220,19 @@ class TraceWriter:
         )
         return self._thread_name(pid, _NOTES_TID, "notes") + event.encode()
 
+    def _threads(self, table: pa.Table, side: str = "") -> tuple[Ints, Ints]:
+        stream = values(table, f"{side}stream")
+        return self._pids[stream], self._first_tids[stream] + values(table, f"{side}lane")
+
+    def _thread_names(self, rows: pa.Table) -> bytes:
+        pid, tid = self._threads(rows)
+        names = rows["lane_name"].cast(pa.string()).to_pylist()
+        return b"".join(map(self._thread_name, pid.tolist(), tid.tolist(), names))
+
+    def _flow_ids(self, count: int) -> Piece:
+        rows, self._flow_count = np.arange(count), self._flow_count + count
+        return Piece(_join(_digits(self._flow_count - count + 1 + rows), "}"), rows)
+
     def _instants(self, times: Ints, followed_by: str = "") -> list[Piece]:
         return microseconds(times - self._base_ns, followed_by, decimals=self._exact)
 
@@ -222,12 +271,12 @@ def _span_head(name: str, category: str, module: str | None, unfinished: bool) -
 
 
 def _rest_of_args(step: int, own: str | None, follows_others: bool) -> str:
-    has_own_step = own is not None and '"step"' in own and "step" in orjson.loads(own)
+    has_own_step = own is not None and '"step"' in own and "step" in loose_args(own.encode())
     args = [""] * follows_others + [f'"step":{step}'] * (step >= 0 and not has_own_step)
     if own is not None:
         if '\\\\"' in own:
-            own = orjson.dumps(_loadable(orjson.loads(own))).decode()
-        args.append(own[1:-1])
+            own = orjson.dumps(_loadable(loose_args(own.encode()))).decode()
+        args += filter(None, [own[1:-1]])
     return ",".join(args) + "}}"
 
 

@@ -7,14 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trace_collector.model.tables import PHASES, SPANS, TEXT, Ints, replace, values
+from trace_collector.model.tables import PHASES, SPANS, TEXT, Ints, replace, unshared, values
 
 VERSION = 1
+_FEW_ROWS = 100
 _ENCODINGS = {
     "start_ns": "DELTA_BINARY_PACKED",
     "time_ns": "DELTA_BINARY_PACKED",
     "dur_ns": "BYTE_STREAM_SPLIT",
     "self_ns": "BYTE_STREAM_SPLIT",
+    "node": "DELTA_BINARY_PACKED",
     "seq": "DELTA_BINARY_PACKED",
     **{f"{phase}_ns": "BYTE_STREAM_SPLIT" for phase in PHASES},
     "value": "BYTE_STREAM_SPLIT",
@@ -29,13 +31,20 @@ _USUALLY: dict[str, Callable[[pa.Table], Ints]] = {
 
 
 def encode(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
+    sink, undictionaried = pa.BufferOutputStream(), set(_ENCODINGS)
+    if "args" in table.column_names and len(table) > _FEW_ROWS:
+        args = table["args"].combine_chunks()
+        if len(args.dictionary) >= len(args):  # A profiler's args hold ids, so they never repeat.
+            table = table.set_column(
+                table.column_names.index("args"), "args", args.cast(pa.string())
+            )
+            undictionaried.add("args")
     pq.write_table(
         table,
         sink,
         compression="zstd",
         compression_level=3,
-        use_dictionary=[name for name in table.column_names if name not in _ENCODINGS],
+        use_dictionary=[name for name in table.column_names if name not in undictionaried],
         column_encoding={
             name: how for name, how in _ENCODINGS.items() if name in table.column_names
         },
@@ -49,6 +58,9 @@ def encode(table: pa.Table) -> bytes:
 
 def decode(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
     table = pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+    if "args" in table.column_names and table["args"].type != TEXT:
+        args = unshared(table["args"].combine_chunks())
+        table = table.set_column(table.column_names.index("args"), "args", args)
     return table.unify_dictionaries().combine_chunks() if TEXT in table.schema.types else table
 
 

@@ -1,5 +1,6 @@
 """A span's arguments are stored as the text of a JSON object, and exported as they are."""
 
+import json
 import math
 from decimal import Decimal
 from typing import Any
@@ -27,6 +28,15 @@ def encode(args: dict[str, Any]) -> str | None:
     if len(encoded) > MAX_ARGS_CHARS:
         raise TooLarge(f"args are over {MAX_ARGS_CHARS:,} characters")
     return encoded if args else None
+
+
+def loose_args(text: Any) -> dict[str, Any]:
+    """Read the bytes of args as a file had them. What is no usable object reads as empty."""
+    try:
+        args = plain(json.loads(bytes(text)))
+    except (ValueError, RecursionError, TooLarge):
+        return {}
+    return args if isinstance(args, dict) else {}
 
 
 def plain(value: Any, depth: int = MAX_ARGS_DEPTH) -> Any:

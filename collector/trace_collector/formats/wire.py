@@ -4,6 +4,7 @@ A batch of a few hundred spans must cost little, so columns are handled as two m
 sections that repeat from batch to batch are parsed once.
 """
 
+import functools
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,10 +23,12 @@ from trace_collector.formats.wire_header import Header, StreamDescription
 from trace_collector.model import limits
 from trace_collector.model.selection import Extent
 from trace_collector.model.tables import COUNTERS, SPANS, text_column
+from trace_collector.model.views import View, views_of_spans
 
 Matrix = npt.NDArray[Any]  # A row for each column of the batch.
 
 VERSION = 1
+_REMEMBERED_BYTES = 2**17
 _MAGIC = b"TRCB"
 _PREAMBLE = struct.Struct("<4sH")
 # The lengths of the three JSON sections, and the numbers of spans and of counter samples.
@@ -54,6 +57,7 @@ class Payload:
     span_count: int
     counter_count: int
     extent: Extent | None  # Its streams are not filled in. None if there is no event.
+    views: frozenset[View]  # Those that need a certain kind of span, which it has.
 
 
 def parse(body: bytes) -> tuple[StreamDescription, Header, Payload]:
@@ -216,4 +220,15 @@ def _payload(body: bytes, sections: _Sections, offset: int) -> Payload:
         (first, _, first_step), (_, last, last_step) = rows.min(1).tolist(), rows.max(1).tolist()
         extent = Extent(0, 0, first + offset, last + offset, first_step, last_step)
     size = sum(map(len, sections[:3])) + sum(matrix.nbytes for matrix in sections[3:])
-    return Payload(body, size, len(start), len(time), extent)
+    return Payload(body, size, len(start), len(time), extent, _views(sections.sites))
+
+
+def _views(sites: bytes) -> frozenset[View]:
+    return (_remembered_views if len(sites) < _REMEMBERED_BYTES else _views_of)(sites)
+
+
+def _views_of(sites: bytes) -> frozenset[View]:
+    return views_of_spans((category, module) for _, category, module in orjson.loads(sites))
+
+
+_remembered_views = functools.lru_cache(32)(_views_of)

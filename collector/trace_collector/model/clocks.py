@@ -14,6 +14,7 @@ from trace_collector.model.runs import Stream
 from trace_collector.model.tables import Ints, replace, values
 
 _LATEST_NS = limits.MAX_TIME_NS + limits.MAX_DURATION_NS
+INSTANTS = ("start_ns", "time_ns", "to_start_ns", "to_time_ns")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Clocks:
 
     def instants(self, table: pa.Table) -> pa.Table:
         """Correct the instants of a table, and leave its durations as they were measured."""
-        names = [name for name in ("start_ns", "time_ns") if name in table.column_names]
+        names = [name for name in INSTANTS if name in table.column_names]
         streams = values(table, "stream") if names else np.zeros(0, np.int64)
         return replace(table, **{name: self.times(streams, values(table, name)) for name in names})
 

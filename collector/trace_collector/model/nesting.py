@@ -1,11 +1,13 @@
 """Works out depth and children's time for spans that arrive with only a start and a duration."""
 
 import heapq
+from array import array
 from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
+from trace_collector.model.forest import NONE, Rows, each_row
 from trace_collector.model.tables import Ints, group_starts
 
 # How many overflow lanes are searched for a span's parent, which bounds the time for each span.
@@ -33,9 +35,7 @@ def nest(lanes: Ints, starts: Ints, durations: Ints) -> Nesting:
     depth, parent = _nest_strictly(start, end)
     for crossed in np.unique(lane[(end > end[parent]) & (depth > 0)]).tolist():
         rows = slice(firsts[crossed], stops[crossed])
-        result.overflow[order[rows]], depth[rows], parents = _nest_with_overflow(
-            start[rows], end[rows]
-        )
+        result.overflow[order[rows]], depth[rows], parents = nest_lane(start[rows], end[rows])
         parent[rows] = parents + rows.start
     result.depth[order] = depth
     np.add.at(result.children_ns, order[parent[depth > 0]], durations[order][depth > 0])
@@ -55,30 +55,38 @@ def _nest_strictly(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     return depth, candidates[found] % len(start)
 
 
-def _nest_with_overflow(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
-    ends = end.tolist()
-    stacks: list[list[int]] = []
-    recent: deque[int] = deque(maxlen=_LANES_SEARCHED)
+def nest_lane(start: Ints, end: Ints) -> tuple[Rows, Rows, Rows]:
+    """Return the overflow lane, depth and parent of one lane's spans, sorted by start and falling
+    end. A span follows its parent to an overflow lane."""
+    stacks: list[list[tuple[int, int]]] = [[]]  # Each open span's end and row.
+    in_use: deque[int] = deque(maxlen=_LANES_SEARCHED)
     busy_until: list[tuple[int, int]] = []
     free: list[int] = []
-    placed = []
-    for row, begin in enumerate(start.tolist()):
-        parent, lane = -1, -1
-        for candidate in (0, *recent) if stacks else ():
+    overflow, depths, parents = array("i"), array("i"), array("i")
+    for row, (begin, finish) in enumerate(each_row(start, end)):
+        parent, lane = NONE, 0
+        for candidate in (0, *in_use) if in_use else (0,):
             stack = stacks[candidate]
-            while stack and ends[stack[-1]] <= begin:
+            while stack and stack[-1][0] <= begin:
                 stack.pop()
-            if stack and ends[stack[-1]] >= ends[row] and stack[-1] > parent:
-                parent, lane = stack[-1], candidate
-        if parent < 0:
+            if not stack:
+                if candidate:
+                    in_use.remove(candidate)
+            elif stack[-1][0] >= finish and stack[-1][1] > parent:
+                parent, lane = stack[-1][1], candidate
+        if parent == NONE and stacks[0]:
             while busy_until and busy_until[0][0] <= begin:
                 heapq.heappush(free, heapq.heappop(busy_until)[1])
             lane = heapq.heappop(free) if free else len(stacks)
             stacks[lane : lane + 1] = [[]]
-            heapq.heappush(busy_until, (ends[row], lane))
-            if lane not in recent:
-                recent.append(lane)
-        placed.append((lane, len(stacks[lane]), parent))
-        stacks[lane].append(row)
-    overflow, depth, parents = np.array(placed, np.int64).T
-    return overflow, depth, parents
+            heapq.heappush(busy_until, (finish, lane))
+            in_use.append(lane)
+        overflow.append(lane)
+        depths.append(len(stacks[lane]))
+        parents.append(parent)
+        stacks[lane].append((finish, row))
+    return np.asarray(overflow), np.asarray(depths), np.asarray(parents)
+
+
+def lane_name(name: str, overflow: int) -> str:
+    return f"{name} (overlapping {overflow})" if overflow else name

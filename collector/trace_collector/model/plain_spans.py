@@ -3,14 +3,14 @@
 This happens on reading, because a parent may be posted long before or after its children.
 """
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from trace_collector.model.nesting import nest
+from trace_collector.model.nesting import lane_name, nest
 from trace_collector.model.tables import codes, replace, text_column, values
+from trace_collector.model.windows import natural
 
 
 def nest_stream(spans: pa.Table, lane_names: Mapping[str, str]) -> pa.Table:
@@ -21,14 +21,13 @@ def nest_stream(spans: pa.Table, lane_names: Mapping[str, str]) -> pa.Table:
     keys = dictionary.to_pylist()
     nesting = nest(lanes, values(spans, "start_ns"), values(spans, "dur_ns"))
     # Lanes are numbered in the order of their keys, not of their arrival.
-    ordered = sorted(range(len(keys)), key=lambda index: _natural(keys[index]))
+    ordered = sorted(range(len(keys)), key=lambda index: natural(keys[index]))
     places = np.argsort(ordered)[lanes]
     combined, numbers = np.unique(places << 32 | nesting.overflow, return_inverse=True)
     names = []
     for place, overflow in (divmod(both, 2**32) for both in combined.tolist()):
         key = keys[ordered[place]]
-        name = lane_names.get(key) or f"thread {key}"
-        names.append(f"{name} (overlapping {overflow})" if overflow else name)
+        names.append(lane_name(lane_names.get(key) or f"thread {key}", overflow))
     return replace(
         spans,
         lane=numbers.astype(np.int32),
@@ -36,7 +35,3 @@ def nest_stream(spans: pa.Table, lane_names: Mapping[str, str]) -> pa.Table:
         depth=nesting.depth.astype(np.int32),
         children_ns=nesting.children_ns,
     )
-
-
-def _natural(key: str) -> tuple[str, str]:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), key), key

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from trace_collector.model import arg_fields, extremes, limits, tables
+from trace_collector.model import arg_fields, extremes, limits, records, tables
 from trace_collector.model.selection import Selection
 from trace_collector.model.tables import codes, values
 
@@ -62,6 +62,10 @@ class Rollup:
     # A rollup by name and stream would be as large as a block of many ranks.
     has_streams: bool
     compute: Callable[[pa.Table, Selection | None], pa.Table]
+    source: str = tables.SPANS_KIND
+    # Those that give the same columns from a profiler's records.
+    from_records: tuple["Rollup", ...] = ()
+    reads_args: bool = False
 
 
 def _by_name(spans: pa.Table, _: Selection | None) -> pa.Table:
@@ -113,6 +117,13 @@ def _by_step(spans: pa.Table, _: Selection | None) -> pa.Table:
         columns[f"{phase}_ns"] = np.minimum(_amounts(said, f"{phase}_ns"), left)
         left = left - columns[f"{phase}_ns"]
     return pa.table(columns)
+
+
+def _profiled_steps(steps: pa.Table, _: Selection | None) -> pa.Table:
+    wanted = _by_step(tables.SPANS.empty_table(), None).schema
+    zeros = pa.array(np.zeros(len(steps), np.int64))
+    columns = [steps[name] if name in steps.column_names else zeros for name in wanted.names]
+    return pa.table(columns, names=wanted.names).cast(wanted)
 
 
 def _collectives(spans: pa.Table, _: Selection | None) -> pa.Table:
@@ -197,13 +208,29 @@ def _memory(spans: pa.Table, selection: Selection | None) -> pa.Table:
     return edges.table(extremes.rows_to_keep(series, edges.times, MEMORY_BUCKET_BITS, columns))
 
 
+def profiled_readings(readings: pa.Table) -> pa.Table:
+    """Give an allocator's own readings the columns of those that spans carry."""
+    columns = {name: readings[name] for name in ("stream", "device", "lane")}
+    columns |= {"time_ns": readings["start_ns"], "at_end": readings["at_end"]}
+    return pa.table(columns | {name: readings[name] for name in ("allocated", "reserved")})
+
+
+def _profiled_memory(readings: pa.Table, _: Selection | None) -> pa.Table:
+    series, times = series_of(readings, "device"), values(readings, "start_ns")
+    columns = [values(readings, name) for name in ("allocated", "reserved")]
+    rows = extremes.rows_to_keep(series, times, MEMORY_BUCKET_BITS, columns)
+    return profiled_readings(readings.take(rows))
+
+
 MEMORY_COLUMNS = [
     *("stream", "device", "lane", "start_ns", "dur_ns", "unfinished"),
     *("allocated_begin", "allocated_end", "reserved_begin", "reserved_end"),
 ]
 
 BY_NAME = Rollup("by_name", False, _by_name)
-BY_STEP = Rollup("by_step", True, _by_step)
-MEMORY = Rollup("memory", True, _memory)
-COLLECTIVES = Rollup("collectives", True, _collectives)
+_PROFILED_STEPS = Rollup("by_step", True, _profiled_steps, records.STEPS.name)
+_PROFILED_MEMORY = Rollup("memory", True, _profiled_memory, records.READINGS.name)
+BY_STEP = Rollup("by_step", True, _by_step, from_records=(_PROFILED_STEPS,), reads_args=True)
+MEMORY = Rollup("memory", True, _memory, from_records=(_PROFILED_MEMORY,))
+COLLECTIVES = Rollup("collectives", True, _collectives, reads_args=True)
 ALL = (BY_NAME, BY_STEP, MEMORY, COLLECTIVES)

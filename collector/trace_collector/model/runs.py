@@ -11,6 +11,8 @@ from trace_collector.model.tables import SPANS
 
 Status = Literal["running", "finished", "failed", "hung", "lost"]
 
+NO_RANK = -1  # Stored for a file that names none; see `windows`.
+
 # Clients send a heartbeat every five seconds.
 SILENCE_NS = 22 * 10**9
 # A rank that is at work is heard from this often.
@@ -27,6 +29,7 @@ class Run:
     tags: dict[str, str] = field(default_factory=dict)
     stream_count: int = 0
     heard_ns: int = 0
+    published: bool = False  # Not while all that it holds is an unfinished import.
 
     def take_id(self) -> int:
         self.next_id += 1
@@ -35,15 +38,16 @@ class Run:
 
 @dataclass
 class Stream:
-    """One process's life in a run, or the plain events that were posted for one rank."""
+    """One process's life in a run, the plain events posted for a rank, or an imported file."""
 
     id: str
     number: int
-    source: Literal["client", "events"]
+    source: Literal["client", "events", "import"]
     role: str = ""
     rank: int = 0
     helper: bool = False
     host: str | None = None
+    worker: str | None = None  # What imported files of one process have in common.
     restart_count: int = 0
     state: str = "running"
     first_ns: int | None = None  # These two are stored on the stream's clock; see `clocks.align`.
@@ -59,12 +63,13 @@ class Stream:
     stall: dict[str, Any] | None = None  # Without its stacks, which are among the details.
     # Derived in `status`, not stored.
     attempt: int = 0
+    window: int | None = None
     status: Status = "running"
 
     @property
     def is_nested(self) -> bool:
         """Whether its spans come with lanes, depths and children's time that can be trusted."""
-        return self.source == "client"
+        return self.source != "events"
 
     @property
     def sort_key(self) -> tuple[Any, ...]:

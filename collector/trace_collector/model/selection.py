@@ -39,16 +39,24 @@ class Filters:
     ranks: Ranges | None = None
     role: str | None = None
     attempt: int | None = None
+    window: int | None = None
     steps: Ranges | None = None
     start_ns: int | None = None
     end_ns: int | None = None
     last_ns: int | None = None
+    streams: frozenset[int] | None = None  # By number; analyses narrow their reads with it.
+
+    @property
+    def has_window(self) -> bool:
+        return (self.start_ns, self.end_ns, self.last_ns) != (None, None, None)
 
     def admits(self, stream: Stream) -> bool:
         return (
             (self.ranks is None or ranges.contains(self.ranks, stream.rank))
             and self.role in (None, stream.role)
             and self.attempt in (None, stream.attempt)
+            and self.window in (None, stream.window)
+            and (self.streams is None or stream.number in self.streams)
         )
 
     def resolve(self, run: Run, streams: Sequence[Stream]) -> "Selection":

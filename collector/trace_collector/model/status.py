@@ -7,12 +7,15 @@ from trace_collector.model.attempts import number_attempts
 from trace_collector.model.clocks import align
 from trace_collector.model.hangs import find_hangs
 from trace_collector.model.runs import SILENCE_NS, Status, Stream
+from trace_collector.model.windows import number_windows, number_workers
 from trace_collector.model.worlds import worlds
 
 
 def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> None:
     """Fill in what is not stored. A client last heard before `silent_before_ns` is lost."""
     align(streams)
+    number_workers(streams)
+    number_windows(streams)
     number_attempts(streams)
     for stream in streams:
         stream.status = _own_status(stream, now_ns, silent_before_ns)

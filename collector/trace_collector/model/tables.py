@@ -13,6 +13,7 @@ Mask = npt.NDArray[np.bool_]
 TEXT = pa.dictionary(pa.int32(), pa.string())
 _NO_TEXT = pa.scalar(-1, pa.int32())
 NO_STEP = -1
+SPANS_KIND = "spans"  # Of the blocks that hold spans and counters; `records` has the others.
 STEP_CATEGORY, DEVICE_CATEGORY, COLLECTIVE_CATEGORY = "step", "device", "collective"
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 
@@ -78,6 +79,24 @@ def with_plain_text(table: pa.Table) -> pa.Table:
         field.with_type(pa.string()) if field.type == TEXT else field for field in table.schema
     ]
     return table.cast(pa.schema(fields))
+
+
+def compacted(table: pa.Table) -> pa.Table:
+    """Drop the strings that no row uses, which Parquet would store all the same."""
+    columns = {}
+    for name in (field.name for field in table.schema if field.type == TEXT):
+        indices, entries = codes(table, name)
+        used, indices = np.unique(indices, return_inverse=True)
+        texts = entries.take(pa.array(used, mask=used < 0)).to_pylist()
+        columns[name] = text_column(indices, texts)
+    return replace(table, **columns)
+
+
+def unshared(texts: pa.Array) -> pa.Array:
+    """Return a text column of strings that seldom repeat, without searching for those that do."""
+    indices = pa.array(np.arange(len(texts), dtype=np.int32), mask=np.asarray(texts.is_null()))
+    entries = texts.fill_null(pa.scalar("", pa.string()))
+    return pa.DictionaryArray.from_arrays(indices, entries, safe=False)
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:

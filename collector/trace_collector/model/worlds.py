@@ -15,17 +15,20 @@ _MAX_MEMBERS = 2**18
 
 
 def worlds(streams: Sequence[Stream]) -> list[dict[int, Stream]]:
-    """Return the ranks of each attempt. Roles that number their ranks apart are worlds apart."""
+    """Return the ranks of each attempt. Roles that number their ranks apart are worlds apart,
+    and so are profiling windows."""
     ranks = [stream for stream in streams if not stream.helper]
-    numbers = Counter(
-        (attempt, rank) for attempt, rank, _ in {(s.attempt, s.rank, s.role) for s in ranks}
-    )
-    shared = {attempt for (attempt, _), roles in numbers.items() if roles > 1}
-    found: defaultdict[tuple[int, str], dict[int, Stream]] = defaultdict(dict)
+    numbers = Counter(place[:2] for place in {(_era(s), s.rank, s.role) for s in ranks})
+    shared = {era for (era, _), roles in numbers.items() if roles > 1}
+    found: defaultdict[tuple[tuple[int, int], str], dict[int, Stream]] = defaultdict(dict)
     # A program that a rank starts passes for that rank, and has recorded less.
     for stream in sorted(ranks, key=lambda stream: (stream.rank, stream.span_count)):
-        found[stream.attempt, stream.role if stream.attempt in shared else ""][stream.rank] = stream
+        found[_era(stream), stream.role if _era(stream) in shared else ""][stream.rank] = stream
     return [found[key] for key in sorted(found)]
+
+
+def _era(stream: Stream) -> tuple[int, int]:
+    return stream.attempt, stream.window or 0
 
 
 @functools.lru_cache(256)

@@ -1,4 +1,4 @@
-"""Turns decoded head rows into blocks: sorted Parquet files with their rollups and bounds."""
+"""Turns tables into blocks: sorted Parquet files with their rollups and bounds."""
 
 from dataclasses import dataclass
 
@@ -6,22 +6,24 @@ import numpy as np
 import pyarrow as pa
 
 from trace_collector.formats import parquet
-from trace_collector.model import rollups
+from trace_collector.model import record_rollups, rollups
 from trace_collector.model.selection import Extent
-from trace_collector.model.tables import keep, values
+from trace_collector.model.tables import SPANS_KIND, keep, values
 
 # Head rows are decoded together until they reach either of these.
 BLOCK_EVENTS, BLOCK_INFLATED_BYTES = 250_000, 48 * 2**20
-SPANS_PART, COUNTERS_PART = "spans", "counters"
+SPANS_PART, COUNTERS_PART, RECORDS_PART = "spans", "counters", "records"
 _MIN_LONG_SPAN_NS = 60 * 10**9
 
 
 @dataclass(frozen=True)
 class Block:
+    kind: str
     extent: Extent
-    span_count: int
-    counter_count: int
     parts: dict[str, bytes]
+    span_count: int = 0
+    counter_count: int = 0
+    record_count: int = 0
 
 
 def build(spans: pa.Table, counters: pa.Table, *, nested: bool) -> list[Block]:
@@ -38,6 +40,14 @@ def build(spans: pa.Table, counters: pa.Table, *, nested: bool) -> list[Block]:
         summaries = {rollup.name: rollup.compute(group, None) for rollup in rollups.ALL}
         result.append(_block(group, samples, summaries))
     return result
+
+
+def of_records(kind: str, rows: pa.Table) -> Block:
+    streams, starts, steps = (values(rows, name) for name in ("stream", "start_ns", "step"))
+    own = [rollup for rollup in record_rollups.ALL if rollup.source == kind]
+    parts = {rollup.name: rollup.compute(rows, None) for rollup in own} | {RECORDS_PART: rows}
+    extent = Extent.of(streams, starts, starts + values(rows, "dur_ns"), steps)
+    return Block(kind, extent, _encoded(parts), record_count=len(rows))
 
 
 def in_export_order(spans: pa.Table) -> pa.Table:
@@ -64,9 +74,11 @@ def _block(spans: pa.Table, counters: pa.Table, summaries: dict[str, pa.Table]) 
         np.concatenate([starts + values(spans, "dur_ns"), times]),
         np.concatenate([values(spans, "step"), values(counters, "step")]),
     )
-    parts = {name: parquet.encode(table) for name, table in summaries.items() if len(table)}
+    parts = _encoded(summaries | {COUNTERS_PART: counters})
     if len(spans):
         parts[SPANS_PART] = parquet.encode_spans(spans)
-    if len(counters):
-        parts[COUNTERS_PART] = parquet.encode(counters)
-    return Block(extent, len(spans), len(counters), parts)
+    return Block(SPANS_KIND, extent, parts, len(spans), len(counters))
+
+
+def _encoded(parts: dict[str, pa.Table]) -> dict[str, bytes]:
+    return {name: parquet.encode(table) for name, table in parts.items() if len(table)}

@@ -1,4 +1,4 @@
-"""Runs and streams as rows: loading, locking, saving and deleting them."""
+"""Runs, streams and blocks as rows: loading, locking, saving and deleting them."""
 
 import dataclasses
 from collections import defaultdict
@@ -8,9 +8,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from trace_collector.errors import NotFound
+from trace_collector.formats import parquet
 from trace_collector.model import status
 from trace_collector.model.runs import Run, Stream
 from trace_collector.store import presence, schema
+from trace_collector.store.blocks import Block
 from trace_collector.store.database import Database
 from trace_collector.store.schema import runs, streams
 
@@ -31,7 +33,7 @@ def load_run(
     database: Database, connection: sa.Connection, run_id: str
 ) -> tuple[Run, list[Stream]]:
     row = connection.execute(_SELECT_RUN, {"run": run_id}).first()
-    if row is None:
+    if row is None or not row.published:
         raise _unknown(run_id)
     found = [Stream(**row._mapping) for row in connection.execute(_SELECT_STREAMS, {"run": run_id})]
     status.derive(found, database.now_ns(), presence.silent_before_ns(connection))
@@ -42,11 +44,13 @@ def list_runs(
     database: Database, limit: int | None, offset: int
 ) -> tuple[list[tuple[Run, list[Stream]]], int]:
     """Return a page of runs, newest first, with streams that lack their details; and the total."""
-    newest_first = sa.select(runs).order_by(runs.c.created_ns.desc(), runs.c.id)
+    newest_first = (
+        sa.select(runs).where(runs.c.published).order_by(runs.c.created_ns.desc(), runs.c.id)
+    )
     light = sa.select(streams.c.run_id, *(streams.c[n] for n in _STORED if n not in _BULKY))
     by_run = defaultdict(list)
     with database.read() as connection:
-        total = connection.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()
+        total = connection.execute(sa.select(sa.func.count()).where(runs.c.published)).scalar_one()
         rows = connection.execute(newest_first.limit(limit).offset(offset))
         page = [Run(**row._mapping) for row in rows]
         for ids in in_chunks([run.id for run in page]):
@@ -82,7 +86,7 @@ def lock_or_create_run(database: Database, connection: sa.Connection, run_id: st
 
 
 def save_run(connection: sa.Connection, run: Run) -> None:
-    changing = ("next_id", "origin_ns", "name", "tags", "stream_count", "heard_ns")
+    changing = ("next_id", "origin_ns", "name", "tags", "stream_count", "heard_ns", "published")
     connection.execute(_UPDATE_RUN, {"run": run.id} | {n: getattr(run, n) for n in changing})
 
 
@@ -92,6 +96,11 @@ def load_streams(connection: sa.Connection, run_id: str, ids: Collection[str]) -
         for chunk in in_chunks(list(ids))
         for row in connection.execute(_SELECT_SOME_STREAMS, {"run": run_id, "ids": chunk})
     }
+
+
+def load_imported(connection: sa.Connection, run_id: str) -> list[Stream]:
+    rows = connection.execute(_SELECT_STREAMS.where(streams.c.source == "import"), {"run": run_id})
+    return [Stream(**row._mapping) for row in rows]
 
 
 def save_streams(
@@ -108,9 +117,24 @@ def save_streams(
         connection.execute(_UPDATE_STREAM, rows)
 
 
+def insert_blocks(
+    connection: sa.Connection, run: Run, built: Sequence[Block], *, nested: bool
+) -> None:
+    for block in built:
+        fields = {name: value for name, value in vars(block).items() if name in schema.blocks.c}
+        fields |= {"run_id": run.id, "id": run.take_id(), **vars(block.extent)}
+        fields |= {"nested": nested, "format_version": parquet.VERSION}
+        connection.execute(schema.blocks.insert(), fields)
+        parts = [
+            {"run_id": run.id, "block_id": fields["id"], "part": part, "data": data}
+            for part, data in block.parts.items()
+        ]
+        connection.execute(schema.block_parts.insert(), parts)
+
+
 def delete_run(database: Database, run_id: str) -> None:
     with database.write() as connection:
-        if lock_run(connection, run_id) is None:
+        if (run := lock_run(connection, run_id)) is None or not run.published:
             raise _unknown(run_id)
         connection.execute(runs.delete().filter_by(id=run_id))
         for table in schema.metadata.tables.values():

@@ -98,6 +98,7 @@ class Ingester:
     def _store(self, connection: sa.Connection, run_id: str, writes: list[Write]) -> list[bool]:
         run = catalog.lock_or_create_run(self._database, connection, run_id)
         run.heard_ns = now = self._database.now_ns()
+        run.published = True
         known = catalog.load_streams(connection, run_id, {write.stream_id for write in writes})
         new: dict[str, Stream] = {}
         rows: list[dict[str, Any]] = []
@@ -117,6 +118,8 @@ class Ingester:
                 if (extent := payload.extent) is None:
                     continue
                 stream.cover(extent.first_ns, extent.last_ns)
+                if not payload.views.issubset(known_views := stream.details.get("views", ())):
+                    stream.details["views"] = sorted(payload.views.union(known_views))
                 stream.span_count += payload.span_count
                 stream.counter_count += payload.counter_count
                 rows.append(

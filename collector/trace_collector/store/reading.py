@@ -14,6 +14,7 @@ from trace_collector.formats import parquet, wire
 from trace_collector.model import tables
 from trace_collector.model.clocks import clocks_of
 from trace_collector.model.plain_spans import nest_stream
+from trace_collector.model.records import Kind
 from trace_collector.model.rollups import Rollup
 from trace_collector.model.runs import Stream, open_span_table
 from trace_collector.model.selection import Extent, Filters, Selection
@@ -23,12 +24,14 @@ from trace_collector.store.blocks import (
     BLOCK_EVENTS,
     BLOCK_INFLATED_BYTES,
     COUNTERS_PART,
+    RECORDS_PART,
     SPANS_PART,
     in_export_order,
 )
 from trace_collector.store.database import Database
 
 _FILTERED_ON = ("stream", "step", "start_ns", "dur_ns")
+_ALL_BUT_ARGS = [name for name in tables.SPANS.names if name != "args"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class RunView:
 
     def again(self, filters: Filters) -> "RunView":
         return RunView(self._database, self.run.id, filters)
+
+    def only(self, streams: Sequence[Stream], **changes: Any) -> "RunView":
+        """Return this view of fewer streams, with some of its filters changed."""
+        numbers = frozenset(stream.number for stream in streams)
+        return self.again(replace(self.filters, streams=numbers, **changes))
 
     def time_bounds(self) -> tuple[int, int]:
         """Return the first and last instant of the window in which the streams were alive."""
@@ -103,9 +111,33 @@ class RunView:
                 if len(selected := keep(counters, self._stored.counter_mask(counters))):
                     yield self._clocks.instants(selected) if self._clocks else selected
 
+    def record_count(self, kind: Kind) -> int:
+        """Return at most how many records are selected, without reading any."""
+        return sum(block.row.record_count for block in self._of_kind(kind.name))
+
+    def records(self, kind: Kind, within: tuple[str, int, int] | None = None) -> Iterator[pa.Table]:
+        """`within` names a column, and the first and last value that are wanted of it."""
+        for block in self._of_kind(kind.name):
+            data, is_wanted = self._part(block, RECORDS_PART), None
+            if within is not None:
+                cells = values(parquet.decode(data, within[:1]), within[0])
+                if not (is_wanted := (cells >= within[1]) & (cells <= within[2])).any():
+                    continue
+            rows = parquet.decode(data)
+            for selected in self._selected(rows if is_wanted is None else keep(rows, is_wanted)):
+                yield self._clocks.instants(selected) if self._clocks else selected
+
+    def whole_records(self, kind: Kind, within: tuple[str, int, int] | None = None) -> pa.Table:
+        return tables.concat([kind.schema.empty_table(), *self.records(kind, within)])
+
     def rollups(self, rollup: Rollup, *, with_open_spans: bool = False) -> Iterator[pa.Table]:
         """Yield stored rollups where they answer exactly, and fresh ones for the rest."""
-        parts = self._uncorrected_rollups(rollup, with_open_spans)
+        parts = itertools.chain.from_iterable(
+            self._span_rollups(each, with_open_spans)
+            if each.source == tables.SPANS_KIND
+            else self._record_rollups(each)
+            for each in (rollup, *rollup.from_records)
+        )
         return map(self._clocks.instants, parts) if self._clocks else parts
 
     def whole_rollup(self, rollup: Rollup) -> pa.Table:
@@ -114,7 +146,7 @@ class RunView:
             pa.concat_tables(parts) if parts else rollup.compute(tables.SPANS.empty_table(), None)
         )
 
-    def _uncorrected_rollups(self, rollup: Rollup, with_open_spans: bool) -> Iterator[pa.Table]:
+    def _span_rollups(self, rollup: Rollup, with_open_spans: bool) -> Iterator[pa.Table]:
         def computed(spans: pa.Table) -> Iterator[pa.Table]:
             if not with_open_spans:
                 spans = keep(spans, ~values(spans, "unfinished"))
@@ -125,17 +157,29 @@ class RunView:
         for block in self._blocks:
             if not (block.row.nested and block.row.span_count):
                 continue
-            if not self._stored.covers(block.extent, every_stream=not rollup.has_streams):
-                yield from computed(self._block_spans(block, None))
-            elif data := self._part(block, rollup.name):
-                stored = parquet.decode(data)
-                yield (
-                    keep(stored, self.selection.stream_mask(stored))
-                    if rollup.has_streams
-                    else stored
-                )
+            if self._stored.covers(block.extent, every_stream=not rollup.has_streams):
+                yield from self._stored_rollup(block, rollup)
+            elif self._part(block, rollup.name):  # What the block lacks, any part of it lacks.
+                columns = None if rollup.reads_args else _ALL_BUT_ARGS
+                yield from computed(self._block_spans(block, columns))
         for spans in self._unsealed_spans():
             yield from computed(spans)
+
+    def _record_rollups(self, rollup: Rollup) -> Iterator[pa.Table]:
+        for block in self._of_kind(rollup.source):
+            if self._stored.covers(block.extent, every_stream=not rollup.has_streams):
+                yield from self._stored_rollup(block, rollup)
+                continue
+            for selected in self._selected(parquet.decode(self._part(block, RECORDS_PART))):
+                yield rollup.compute(selected, self._stored)
+
+    def _stored_rollup(self, block: _Stored, rollup: Rollup) -> Iterator[pa.Table]:
+        if data := self._part(block, rollup.name):
+            stored = parquet.decode(data)
+            yield keep(stored, self.selection.stream_mask(stored)) if rollup.has_streams else stored
+
+    def _of_kind(self, kind: str) -> list[_Stored]:
+        return [block for block in self._blocks if block.row.kind == kind]
 
     def _pick(self, connection: sa.Connection, table: sa.Table) -> list[_Stored]:
         selection, columns = self._stored, table.c

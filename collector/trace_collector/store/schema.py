@@ -37,6 +37,7 @@ runs = Table(
     *_required(JSON, "tags"),
     *_required(Integer, "stream_count"),
     *_required(BigInteger, "heard_ns"),
+    *_required(Boolean, "published"),
     Index("runs_by_age", "created_ns"),
 )
 
@@ -48,6 +49,7 @@ streams = Table(
     *_required(Text, "source", "role", "state"),
     *_required(Boolean, "helper"),
     Column("host", Text),
+    Column("worker", Text),
     Column("first_ns", BigInteger),
     Column("last_ns", BigInteger),
     *_required(BigInteger, "heard_ns", "span_count", "counter_count", "dropped_count"),
@@ -69,16 +71,30 @@ blocks = Table(
     metadata,
     *_key(run_id=Text, id=BigInteger),
     *_required(Integer, "format_version"),
+    *_required(Text, "kind"),
     *_required(Boolean, "nested"),
-    *_required(BigInteger, *EXTENT, "span_count", "counter_count"),
+    *_required(BigInteger, *EXTENT, "span_count", "counter_count", "record_count"),
 )
 
-# A block's Parquet files: its spans, its counters and each rollup. Empty ones are left out.
+# A block's Parquet files: its spans, counters or records, and each rollup. Empty ones are left out.
 block_parts = Table(
     "block_parts",
     metadata,
     *_key(run_id=Text, block_id=BigInteger, part=Text),
     *_required(LargeBinary, "data"),
+)
+
+# An import under way, and the stream numbers that it holds. `alive_ns` is 0 once it is given up.
+stagings = Table(
+    "stagings",
+    metadata,
+    *_key(run_id=Text, id=BigInteger),
+    *_required(BigInteger, "first_stream", "last_stream", "alive_ns"),
+)
+
+# Of no run, so that deleting one does not make a log folder bring it back.
+watched_files = Table(
+    "watched_files", metadata, *_key(path_digest=Text), *_required(Text, "version")
 )
 
 idempotency_keys = Table(

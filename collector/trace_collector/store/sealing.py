@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from trace_collector.errors import Unavailable
-from trace_collector.formats import parquet, wire
+from trace_collector.formats import wire
 from trace_collector.model.runs import SILENCE_NS
-from trace_collector.store import blocks, catalog, schema
+from trace_collector.store import blocks, catalog
 from trace_collector.store.background import Background
 from trace_collector.store.blocks import BLOCK_EVENTS, BLOCK_INFLATED_BYTES
 from trace_collector.store.database import Database
@@ -134,20 +134,7 @@ class Sealer(Background):
             )
             if run is None or deleted != len(ids):
                 raise _Overtaken
-            for block in built:
-                key = {"run_id": run.id, "id": run.take_id()}
-                fields = {"span_count": block.span_count, "counter_count": block.counter_count}
-                fields |= {
-                    "nested": nested,
-                    "format_version": parquet.VERSION,
-                    **vars(block.extent),
-                }
-                connection.execute(schema.blocks.insert(), key | fields)
-                parts = [
-                    {"run_id": run.id, "block_id": key["id"], "part": part, "data": data}
-                    for part, data in block.parts.items()
-                ]
-                connection.execute(schema.block_parts.insert(), parts)
+            catalog.insert_blocks(connection, run, built, nested=nested)
             catalog.save_run(connection, run)
 
     def _oldest_rows(self, pile: _Pile) -> tuple[list[int], list[tuple[int, bytes]]]:

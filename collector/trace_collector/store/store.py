@@ -12,6 +12,8 @@ from trace_collector.store.notifications import Notifications
 from trace_collector.store.presence import Presence
 from trace_collector.store.reading import RunView
 from trace_collector.store.sealing import Sealer
+from trace_collector.store.staging import Stager
+from trace_collector.store.watched_files import WatchedFiles
 from trace_collector.store.writes import Write
 
 
@@ -28,6 +30,8 @@ class Store:
             raise
         self.sealer = Sealer(self.database)
         self.notifications = Notifications(self.database)
+        self.stager = Stager(self.database)
+        self.watched_files = WatchedFiles(self.database)
         self._presence = Presence(self.database)
         self._ingester = Ingester(self.database)
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from trace_collector.analysis.diagnosis.findings import OpenSpan
 from trace_collector.analysis.steps import step_table
-from trace_collector.model import ranges
 from trace_collector.model.clocks import corrected
 from trace_collector.model.runs import Stream
 from trace_collector.model.selection import Filters
@@ -29,6 +28,7 @@ class Case:
         self.view = view
         self.notes: list[str] = []
         self._has_restarted = any(stream.attempt for stream in view.all_streams)
+        self._has_windows = any((stream.window or 0) > 1 for stream in view.all_streams)
         self._steps = step_table(view)  # By stream, and then by step.
         self._streams = values(self._steps, "stream")
 
@@ -37,11 +37,13 @@ class Case:
         return self._steps.slice(first, stop - first)
 
     def narrowed(self, streams: Sequence[Stream], **filters: Any) -> RunView:
-        """Return a view of these streams, which are of one attempt, and perhaps of more."""
-        numbers = ranges.merged((stream.rank, stream.rank) for stream in streams)
-        return self.view.again(Filters(ranks=numbers, attempt=streams[0].attempt, **filters))
+        """Return a view of these streams, with none of the user's filters."""
+        numbers = frozenset(stream.number for stream in streams)
+        return self.view.again(Filters(streams=numbers, **filters))
 
     def in_attempt(self, stream: Stream) -> str:
+        if self._has_windows and stream.window:
+            return f" in window {stream.window}"
         return f" in attempt {stream.attempt}" if self._has_restarted else ""
 
     def note(self, text: str) -> None:

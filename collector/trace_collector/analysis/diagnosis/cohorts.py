@@ -109,7 +109,7 @@ def cohorts(case: Case) -> Iterator[Cohort]:
 
 
 def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
-    steps = {stream.rank: _after_warm_up(case.steps_of(stream)) for stream in streams}
+    steps = {stream.rank: _after_warm_up(case.steps_of(stream), stream) for stream in streams}
     needed = max(max(map(len, steps.values())) // 4, MIN_STEPS)
     enough = [stream for stream in streams if len(steps[stream.rank]) >= needed]
     if few := [stream.rank for stream in streams if len(steps[stream.rank]) < needed]:
@@ -140,17 +140,23 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
 
 def _note_too_few(case: Case, ranks: list[int], like: Stream) -> None:
     who = wording.ranks(ranks, like.role) + case.in_attempt(like)
+    needed = _warm_up_steps(like) + MIN_STEPS
     case.note(
         f"There is too little data to judge the speed of {who}: "
-        f"that takes {WARM_UP_STEPS + MIN_STEPS} finished steps in common with the other ranks."
+        f"that takes {needed} finished steps in common with the other ranks."
     )
 
 
-def _after_warm_up(steps: pa.Table) -> pa.Table:
+def _warm_up_steps(stream: Stream) -> int:
+    """A profiler has left out the warm-up already."""
+    return 0 if "profile" in stream.details else WARM_UP_STEPS
+
+
+def _after_warm_up(steps: pa.Table, stream: Stream) -> pa.Table:
     """Where a number was used twice, the later step counts."""
     numbers = values(steps, "step")
     is_latest = np.append(numbers[1:] != numbers[:-1], True)[: len(numbers)]
-    is_latest[np.argsort(values(steps, "start_ns"))[:WARM_UP_STEPS]] = False
+    is_latest[np.argsort(values(steps, "start_ns"))[: _warm_up_steps(stream)]] = False
     return steps.filter(is_latest)
 
 

@@ -1,0 +1,112 @@
+"""compare two runs, or two ranks or ranges of steps of one, the largest change first"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trace_client.cli import display
+from trace_client.cli.common import add_json_option, add_limit_option
+from trace_client.cli.display import counted, duration, shortened, size
+from trace_client.cli.reading import FILTERS, Reader, add_filters, query_text
+
+Fields = dict[str, Any]
+_SIDES = ("base", "other")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    for side in _SIDES:
+        parser.add_argument(side, metavar=side.upper(), help="a run's id")
+    add_filters(parser)
+    for side in _SIDES:
+        group = parser.add_argument_group(f"filters of {side.upper()} alone")
+        for name in FILTERS:
+            group.add_argument(f"--{side}-{name}", metavar=name.upper())
+    parser.add_argument("--node", help="open this part of two profiles, as in 0-3")
+    add_limit_option(parser)
+    add_json_option(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    filters = [f"{prefix}{name}" for prefix in ("", "base_", "other_") for name in FILTERS]
+    asked = {name: getattr(options, name) for name in (*_SIDES, *filters, "node", "limit")}
+    diff = Reader(options).get(f"/diff?{query_text(asked)}")
+    print(json.dumps(diff) if options.json else "\n\n".join(_sections(diff, options.node)))
+    return 0
+
+
+def _sections(diff: Fields, node: str | None) -> Iterator[str]:
+    rows = [
+        (side, each["run"], counted(each["step_count"], "step"), duration(each["mean_step_ns"]))
+        for side in _SIDES
+        for each in [diff[side]]
+    ]
+    yield display.table(("SIDE", "RUN", "OVER", "MEAN STEP"), rows)
+    tree = diff["tree"]
+    if node is None:
+        yield from _changes("PHASE, PER STEP", diff["phases"], "ns", duration)
+        timed_on = diff["modules_timed_on"].upper()
+        yield from _changes(
+            f"MODULE, OWN {timed_on} TIME PER STEP", diff["modules"], "ns", duration
+        )
+        yield from _changes("SPAN, PER STEP", [] if tree else diff["spans"], "ns", duration)
+        yield from _changes("MEMORY", diff["memory"], "bytes", size)
+    if tree:
+        yield from _changes(
+            "OPERATOR, SELF TIME IN ALL", list(map(_operator, tree["operators"])), "ns", duration
+        )
+        yield from _calls(tree)
+
+
+def _changes(
+    title: str, rows: list[Fields], unit: str, spell: Callable[[float], str]
+) -> Iterator[str]:
+    cells = [
+        (_label(row), spell(base), spell(other), *_change(base, other, spell))
+        for row in rows
+        for base, other in [(row[f"base_{unit}"], row[f"other_{unit}"])]
+        if base or other
+    ]
+    if cells:
+        yield display.table((title, "BASE", "OTHER", "CHANGE", ""), cells)
+
+
+def _change(base: int, other: int, spell: Callable[[float], str]) -> tuple[str, str]:
+    sign = "+" if other > base else "-" * (other < base)
+    return sign + spell(
+        abs(other - base)
+    ), f"{100 * (other - base) / abs(base):+,.0f} %" if base else ""
+
+
+def _label(row: Fields) -> str:
+    module = row.get("module")
+    path = "" if module is None else f"{shortened(module or '(model)', keep_end=True)} "
+    return path + shortened(row["name"])
+
+
+def _operator(row: Fields) -> Fields:
+    own = {f"{side}_ns": row[side]["host_self_ns"] + row[side]["device_self_ns"] for side in _SIDES}
+    return {"name": row["name"], **own}
+
+
+def _calls(tree: Fields) -> Iterator[str]:
+    def label(pair: Fields) -> str:
+        counts = " and ".join(f"{pair[side]['count']:,}" for side in _SIDES)
+        return shortened(pair["base"]["name"] or pair["other"]["name"] or f"({counts} calls)")
+
+    rows = [
+        (
+            pair["node"],
+            label(pair),
+            duration(base),
+            duration(other),
+            *_change(base, other, duration),
+        )
+        for pair in tree["children"]
+        for base, other in [(pair["base"]["total_ns"], pair["other"]["total_ns"])]
+    ]
+    if rows:
+        yield display.table(
+            ("NODE", f"{tree['child_count']:,} PARTS, IN ORDER", "BASE", "OTHER", "CHANGE", ""),
+            rows,
+        )

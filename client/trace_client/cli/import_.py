@@ -1,0 +1,118 @@
+"""import profiler traces, logs, Ascend folders and memory snapshots"""
+
+import argparse
+import contextlib
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from trace_client.cli import display, import_files
+from trace_client.cli.common import CommandError, add_json_option, settings_with_collector
+from trace_client.cli.display import Progress, counted, rank_list, safe
+from trace_client.cli.import_files import Upload
+from trace_client.cli.reading import Reader, query_text, run_path
+from trace_client.delivery.connection import Connection, DeliveryError, Reply, read_fields
+from trace_client.values import text
+
+_CHUNK_BYTES = 2**20
+_READ_SECONDS = 6 * 3600.0  # The collector answers when the file is in, and takes one at a time.
+_ABOUT_THE_FILE = ("invalid_input", "not_a_trace", "too_large")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
+    parser.add_argument("--run", required=True, metavar="ID", help="letters, digits and ._-")
+    parser.add_argument("--rank", type=int, help="in place of what the files and their names say")
+    parser.add_argument("--role", help="for a job whose ranks have several")
+    add_json_option(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    uploads = import_files.find(options.paths)
+    Reader(options).get("/runs?limit=1")  # A wrong address or token shows before a long upload.
+    result: dict[str, Any] = {"run": options.run, "imported": [], "skipped": [], "failed": []}
+    with contextlib.closing(Connection(settings_with_collector(options))) as connection:
+        sender = _Sender(connection, options, sum(upload.size for upload in uploads))
+        for upload in uploads:
+            outcome, fields = sender.send(upload)
+            result[outcome].append({"path": str(upload.path), **fields})
+            if outcome == "failed":
+                print(f"tracectl: {safe(upload.name)}: {safe(fields['detail'])}", file=sys.stderr)
+            elif outcome == "imported" and not options.json:
+                print("\n".join(_described(upload, fields)), flush=True)
+    if options.json:
+        print(json.dumps(result))
+    else:
+        if skipped := [safe(Path(each["path"]).name) for each in result["skipped"]]:
+            names = ", ".join(skipped[:5] + ["..."] * (len(skipped) > 5))
+            print(f"skipped {counted(len(skipped), 'file')} with no trace events: {names}")
+        if result["imported"]:
+            print(f"run {options.run}: {connection.link(options.run)}")
+    if not (result["imported"] or result["failed"]):
+        raise CommandError("found no file with trace events")
+    return 1 if result["failed"] else 0
+
+
+class _Sender:
+    def __init__(self, connection: Connection, options: argparse.Namespace, total: int) -> None:
+        self._connection, self._options = connection, options
+        self._progress, self._done = Progress(total), 0
+
+    def send(self, upload: Upload) -> tuple[str, dict[str, Any]]:
+        try:
+            if not upload.may_be_a_trace():
+                return "skipped", {"detail": "the file is of another kind"}
+            with upload.opened() as file:
+                reply = self._post(upload, file)
+        except OSError as error:
+            return "failed", {"detail": error.strerror or str(error)}
+        except DeliveryError as error:
+            raise CommandError(f"{upload.name}: {error}") from None
+        finally:
+            self._done += upload.size
+            self._progress.close()
+        code, detail = reply.fields.get("code"), text(reply.fields.get("detail"), 2000)
+        if reply.status == 200 and "duplicate" in reply.fields:
+            return "imported", reply.fields
+        if code in _ABOUT_THE_FILE:
+            is_other = code == "not_a_trace" and not upload.was_named
+            return "skipped" if is_other else "failed", {"detail": detail}
+        if code == "invalid_parameter":
+            raise CommandError(detail)
+        raise CommandError(f"{upload.name}: {self._connection.explain(reply)}")
+
+    def _post(self, upload: Upload, file: IO[bytes]) -> Reply:
+        options, status = self._options, os.fstat(file.fileno())
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        query = query_text({"name": upload.name, "rank": options.rank, "role": options.role})
+        with self._connection.open(
+            "POST",
+            f"{run_path(options)}/imports?{query}",
+            self._chunks(upload.name, file, size),
+            {} if size is None else {"content-length": str(size)},
+            _READ_SECONDS,
+        ) as response:
+            return Reply(response.status_code, response.headers, read_fields(response))
+
+    def _chunks(self, name: str, file: IO[bytes], size: int | None) -> Iterator[bytes]:
+        """A log may still be growing, so no more is sent than was announced."""
+        sent = 0
+        while chunk := file.read(_CHUNK_BYTES if size is None else min(_CHUNK_BYTES, size - sent)):
+            self._progress.show(self._done + sent // 2, f"sending {safe(name)[-40:]}")
+            sent += len(chunk)
+            yield chunk
+        self._progress.show(self._done + sent // 2, f"reading {safe(name)[-40:]}", at_once=True)
+
+
+def _described(upload: Upload, receipt: dict[str, Any]) -> Iterator[str]:
+    if receipt["duplicate"]:
+        yield f"{safe(upload.name)}: already imported"
+        return
+    ranks = f"rank{'s' * (len(receipt['ranks']) > 1)} {rank_list(receipt['ranks'])}"
+    spans = counted(receipt["span_count"], "span")
+    yield f"{safe(upload.name)}: {receipt['format']}, {ranks}, {spans}"
+    yield from (display.paragraph(each, "    ", first="  - ") for each in receipt["warnings"])

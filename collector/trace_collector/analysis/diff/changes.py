@@ -1,0 +1,106 @@
+"""What differs between two sides, the largest change first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from trace_collector.analysis.diff import calls
+from trace_collector.analysis.diff.per_step import Amounts, PerStep
+from trace_collector.analysis.results import Page
+from trace_collector.analysis.steps import Coverage, TimedOn
+from trace_collector.store.reading import RunView
+
+
+class Side(Coverage):
+    run: str
+    mean_step_ns: int
+
+
+class TimeChange(BaseModel):
+    name: str
+    base_ns: int
+    other_ns: int
+    change_ns: int
+
+
+class ModuleChange(TimeChange):
+    """The times are without the modules inside it. The name is `forward` or `backward`."""
+
+    module: str
+    base_total_ns: int
+    other_total_ns: int
+
+
+class MemoryChange(BaseModel):
+    name: str
+    module: str | None
+    base_bytes: int
+    other_bytes: int
+    change_bytes: int
+
+
+class Diff(BaseModel):
+    """Amounts are per step and rank. A side that has no step counts as one."""
+
+    base: Side
+    other: Side
+    phases: list[TimeChange]
+    modules: list[ModuleChange] = Field(description="Empty unless both sides have module calls")
+    modules_timed_on: TimedOn
+    spans: list[TimeChange] = Field(description="Total times of all other spans, by name")
+    memory: list[MemoryChange]
+    tree: calls.CallDiff | None = Field(
+        description="If both sides have a profile: totals of the first of each, not per step"
+    )
+
+
+def diff(base: RunView, other: RunView, node: str, page: Page) -> Diff:
+    before, after = PerStep(base), PerStep(other)
+    on_device = all(any(side.device.total.values()) for side in (before, after))
+    old, new = (side.device if on_device else side.host for side in (before, after))
+    modules = [
+        ModuleChange(
+            **row,
+            base_total_ns=round(old.total.get((row["module"], row["name"]), 0)),
+            other_total_ns=round(new.total.get((row["module"], row["name"]), 0)),
+        )
+        for row in _changes(old.own, new.own, "ns", page)
+        if old.total and new.total
+    ]
+    return Diff(
+        base=_side(base, before),
+        other=_side(other, after),
+        phases=[
+            TimeChange(**row) for row in _changes(before.phases, after.phases, "ns", Page(None))
+        ],
+        modules=modules,
+        modules_timed_on="device" if on_device else "host",
+        spans=[TimeChange(**row) for row in _changes(before.spans, after.spans, "ns", page)],
+        memory=[MemoryChange(**r) for r in _changes(*_comparable(before, after), "bytes", page)],
+        tree=calls.compare(base, other, node, page),
+    )
+
+
+def _side(view: RunView, amounts: PerStep) -> Side:
+    return Side(
+        run=view.run.id,
+        mean_step_ns=round(amounts.step_ns),
+        step_count=amounts.step_count,
+        detailed_step_count=amounts.detailed_step_count,
+    )
+
+
+def _comparable(before: PerStep, after: PerStep) -> tuple[Amounts, Amounts]:
+    """What one side did not measure at all has not gone down to nothing."""
+    measured = {name for _, name in before.memory} & {name for _, name in after.memory}
+    old, new = ({k: v for k, v in s.memory.items() if k[1] in measured} for s in (before, after))
+    return old, new
+
+
+def _changes(base: Amounts, other: Amounts, unit: str, page: Page) -> Iterator[dict[str, Any]]:
+    rows = [(key, round(base.get(key, 0)), round(other.get(key, 0))) for key in base | other]
+    rows.sort(key=lambda row: (-abs(row[2] - row[1]), row[0][0] or "", row[0][1]))
+    for (module, name), old, new in page.of(rows):
+        amounts = {f"base_{unit}": old, f"other_{unit}": new, f"change_{unit}": new - old}
+        yield {"module": module, "name": name, **amounts}

@@ -1,0 +1,1 @@
+"""The views that need a profiler's records. `docs/views.md` defines their figures."""

@@ -1,0 +1,147 @@
+"""A profiler's CSV file, also as a spreadsheet saves it again."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from trace_collector.errors import InvalidInput
+from trace_collector.formats.files import numbers
+from trace_collector.formats.files.problems import Problems
+from trace_collector.model.tables import Ints
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES, _HEADER_BYTES = 20, 2**16
+_MAX_ROW_BYTES = 2**24
+_BLANKS = pa.array(["", "n/a", "na", "nan", "null", "none", "-", "#n/a"], pa.string())
+
+
+def key(heading: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", heading.lower())
+
+
+def find_header(text: bytes, wanted: Iterable[str]) -> tuple[int, str, list[str]] | None:
+    """Return where the line with these headings ends, its delimiter, and all its headings."""
+    keys, end = set(map(key, wanted)), 0
+    for line in text[:_HEADER_BYTES].splitlines(keepends=True)[:_HEADER_LINES]:
+        end += len(line)
+        decoded = line.decode(errors="replace").replace("\0", "").strip("\r\n")
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([decoded], delimiter=delimiter, skipinitialspace=True), [])
+            if keys <= set(headings := [key(cell) for cell in cells]):
+                return end, delimiter, headings
+    return None
+
+
+class CsvTable:
+    """Columns are found by their headings, whatever their case, spacing and order."""
+
+    def __init__(self, name: str, text: bytes, wanted: Iterable[str], problems: Problems) -> None:
+        self.name = name
+        header = find_header(text, wanted)
+        assert header is not None
+        end, self._delimiter, self._headings = header
+        names = [str(index) for index in range(len(self._headings))]
+        uneven: list[str] = []
+
+        def set_aside(row: Any) -> str:
+            uneven.append(row.text)
+            return "skip"
+
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text[end:] + b"\n" + self._delimiter.encode() * (len(names) - 1)),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=_MAX_ROW_BYTES, column_names=names
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=set_aside,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid as error:
+            raise InvalidInput(f"{name} cannot be read as CSV: {str(error)[:200]}") from None
+        is_cut = not text.endswith((b"\n", b"\r"))
+        evened = self._evened(uneven, is_cut, problems)
+        cells = [pa.array([row[i] for row in evened], pa.string()) for i in range(len(names))]
+        self._table = self._data_rows(pa.concat_tables([table, pa.table(cells, names=names)]))
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def text(self, *headings: str) -> pa.Array:
+        """Return the first of these columns that the file has. Blank cells are null."""
+        cells = self._cells(*headings)
+        is_blank = pc.is_in(pc.utf8_lower(cells), _BLANKS)
+        return pc.if_else(is_blank, pa.scalar(None, pa.string()), cells)
+
+    def nanoseconds(self, *headings: str) -> Ints:
+        found = numbers.nanoseconds(self._numerals(headings))
+        self._check(headings, found == numbers.MISSING)
+        return found
+
+    def reals(self, *headings: str) -> npt.NDArray[np.float64]:
+        found = numbers.reals(self._numerals(headings))
+        self._check(headings, np.isnan(found))
+        return found
+
+    def _cells(self, *headings: str) -> pa.Array:
+        for heading in map(key, headings):
+            if heading in self._headings:
+                column = self._table.column(self._headings.index(heading))
+                return pc.utf8_trim_whitespace(column.combine_chunks())
+        return pa.repeat(pa.scalar("", pa.string()), len(self))
+
+    def _numerals(self, headings: tuple[str, ...]) -> pa.Array:
+        cells = self._cells(*headings)
+        if self._delimiter != ";" or _has_any(cells, r"\."):
+            return cells
+        return pc.replace_substring(cells, ",", ".")  # Semicolons go with decimal commas.
+
+    def _check(self, headings: tuple[str, ...], is_missing: npt.NDArray[np.bool_]) -> None:
+        """A number in another notation is refused, since `1,234` has two meanings."""
+        cells = self._cells(*headings).filter(is_missing)
+        if len(odd := cells.filter(pc.match_substring_regex(cells, "[0-9]"))):
+            raise InvalidInput(
+                f"{self.name} has {odd[0].as_py()[:40]!r} under {headings[0]!r}; numbers must be "
+                "written like 1234.5, as the profiler writes them"
+            )
+
+    def _evened(self, rows: list[str], is_cut: bool, problems: Problems) -> list[list[str]]:
+        """Spreadsheets drop empty cells at the end of a row, or add some."""
+        width, evened = len(self._headings), []
+        for index, row in enumerate(rows, 1):
+            try:
+                cells = next(csv.reader(io.StringIO(row, ""), delimiter=self._delimiter), [])
+            except csv.Error:
+                cells = ["?"] * (width + 1)
+            if is_cut and index == len(rows) and len(cells) < width:
+                problems.cut_short()
+            elif "".join(cells[width:]).strip():
+                problems.add(f"row{{s}} of {self.name} with too many cells {{were}} left out")
+            else:
+                evened.append((cells + [""] * width)[:width])
+        return evened
+
+    def _data_rows(self, table: pa.Table) -> pa.Table:
+        """Leave out empty rows, and the header where files were joined."""
+        is_empty, is_header = np.ones(len(table), bool), np.ones(len(table), bool)
+        for heading, column in zip(self._headings, table.columns, strict=True):
+            rows = np.flatnonzero(is_empty | is_header)
+            keys = pc.replace_substring_regex(pc.utf8_lower(column.take(rows)), "[^a-z0-9]", "")
+            is_empty[rows] &= np.asarray(pc.equal(pc.utf8_trim_whitespace(column.take(rows)), ""))
+            is_header[rows] &= np.asarray(pc.equal(keys, heading))
+        return table.filter(~(is_empty | is_header))
+
+
+def _has_any(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())

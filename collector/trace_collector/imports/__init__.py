@@ -1,0 +1,1 @@
+"""Turns a profiler's file into streams of a run."""

@@ -1,0 +1,137 @@
+"""Runs imports, one at a time, which bounds their memory and leaves the processors to ingest."""
+
+import contextlib
+import logging
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from trace_collector.errors import CollectorError, Unavailable
+from trace_collector.imports.job import Files, Job, Outcome
+from trace_collector.imports.worker_link import WorkerLink
+from trace_collector.model.runs import NO_RANK, Stream
+from trace_collector.store.background import Background
+from trace_collector.store.blocks import Block
+from trace_collector.store.staging import Stager, Staging
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_COMMIT = 2 * 2**20
+_SWEEP_SECONDS = 30.0
+
+
+class _Duplicate(Exception):
+    def __init__(self, earlier: list[Stream]) -> None:
+        self.earlier = earlier
+
+
+class Importer(Background):
+    """Its own thread sweeps up after imports that a dead collector left."""
+
+    def __init__(self, stager: Stager) -> None:
+        super().__init__("sweeper")
+        self._stager = stager
+        self._queue = ThreadPoolExecutor(1, "imports")
+        self._renewing = threading.Lock()
+        self._worker = WorkerLink()  # Started ahead, since that takes longer than most files.
+        self._is_reusable = True
+
+    def submit(self, job: Job, files: Files) -> "Future[Outcome]":
+        """The files are closed when the import is over."""
+        return self._queue.submit(self._import, job, files)
+
+    def close(self) -> None:
+        with self._renewing:
+            self._stopping.set()
+            self._worker.kill()
+        self._queue.shutdown(cancel_futures=True)
+        self._worker.close()
+        super().close()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._stager.sweep()
+            except Unavailable as error:
+                log.debug("sweeping waits, because %s", error)
+            except Exception:
+                log.exception("could not sweep up abandoned imports")
+            if self._stopping.wait(_SWEEP_SECONDS):
+                return
+
+    def _import(self, job: Job, files: Files) -> Outcome:
+        try:
+            self._renew()
+            self._is_reusable = False
+            self._worker.begin(job, files)
+            return Outcome(self._store(job), is_duplicate=False)
+        except _Duplicate as duplicate:
+            return Outcome(duplicate.earlier, is_duplicate=True)
+        finally:
+            for _, file in files:
+                file.close()
+            self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if not (self._stopping.is_set() or (self._is_reusable and self._worker.is_alive)):
+                self._worker.close()
+                self._worker, self._is_reusable = WorkerLink(), True
+
+    def _store(self, job: Job) -> list[Stream]:
+        found = self._unless_failed(self._worker.receive())
+        if earlier := _same_file(found, self._stager.imported(job.run_id)):
+            self._worker.send(None)
+            self._is_reusable = self._worker.receive()
+            raise _Duplicate(earlier)
+        staging = self._stager.begin(job.run_id, len(found))
+        try:
+            streams = self._stage(staging)
+
+            def outdated(known: list[Stream]) -> list[Stream]:
+                if earlier := _same_file(streams, known):  # Another replica was faster.
+                    raise _Duplicate(earlier)
+                key = job.watch_key
+                return [s for s in known if key and s.details["file"]["watch_key"] == key]
+
+            self._stager.publish(staging, streams, job.run_name, outdated)
+        except BaseException:
+            with contextlib.suppress(Unavailable):  # Then it is swept up later.
+                self._stager.discard(staging)
+            raise
+        return streams
+
+    def _stage(self, staging: Staging) -> list[Stream]:
+        self._worker.send(staging.first_stream)
+        waiting: list[Block] = []
+
+        def commit() -> None:
+            self._stager.add(staging, waiting)
+            waiting.clear()
+
+        while isinstance(message := self._worker.receive(while_waiting=commit), Block):
+            waiting.append(message)
+            if sum(len(part) for b in waiting for part in b.parts.values()) > _BYTES_PER_COMMIT:
+                commit()
+        streams = self._unless_failed(message)
+        self._is_reusable = self._worker.receive()
+        commit()
+        return streams
+
+    def _unless_failed(self, message: list[Stream] | CollectorError) -> list[Stream]:
+        if isinstance(message, CollectorError):
+            self._is_reusable = self._worker.receive()
+            raise message
+        return message
+
+
+def _same_file(new: list[Stream], known: list[Stream]) -> list[Stream]:
+    """The same content counts twice only for two ranks or roles that are both stated."""
+    first = new[0]
+    same = [s for s in known if s.details["file"]["digest"] == first.details["file"]["digest"]]
+    if len(new) > 1:
+        return same if any(stream.role == first.role for stream in same) else []
+    return [
+        s
+        for s in same
+        if s.role == first.role and (s.rank == first.rank or NO_RANK in (s.rank, first.rank))
+    ][:1]

@@ -1,0 +1,1 @@
+"""Derives the records behind the profiler views. `docs/views.md` defines their numbers."""

@@ -1,0 +1,80 @@
+"""Nests the host's operators, steps and module calls, and finds who owns each runtime call."""
+
+import numpy as np
+
+from trace_collector.imports.profile.activities import Activities
+from trace_collector.imports.scratch import Columns
+from trace_collector.imports.vocabulary import NO_ROW_TOPICS, TREE_TOPICS, Kind
+from trace_collector.model import forest
+from trace_collector.model.forest import CROSSING, NONE, Rows, pick
+
+
+def in_nesting_order(events: Columns, rows: Rows | None = None) -> Columns:
+    """Sort the events, or those `rows`, and give each its `parent`."""
+    rows = np.arange(len(events), dtype=np.int32) if rows is None else rows.astype(np.int32)
+    keys = [-events["dur"][rows], events["start"][rows], events["lane"][rows]]
+    rows = rows[np.lexsort(keys)]
+    del keys
+    nested = events.taken(rows)
+    nested["parent"] = forest.parents_by_time(nested["lane"], nested["start"], nested.ends())
+    return nested
+
+
+def open_at(nested: Columns, lanes: Rows, times: Rows) -> Rows:
+    if not len(times):
+        return np.zeros(0, np.int32)
+    bounds = nested["start"], nested.ends()
+    return forest.innermost(nested["lane"], *bounds, nested["parent"], lanes, times)
+
+
+def looked_up(keys: Rows, wanted: Rows) -> Rows:
+    """Return the first row that has each wanted key."""
+    order = np.argsort(keys, kind="stable").astype(np.int32)
+    found = pick(order, np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1))
+    return np.where(pick(keys, found) == wanted, found, NONE)
+
+
+def has_row(kinds: Rows, topics: Rows) -> Rows:
+    """Whether each node is an operator that the tables list."""
+    listed: Rows = (kinds == Kind.OPERATOR) & ~np.isin(topics, NO_ROW_TOPICS)
+    return listed
+
+
+class CallTree:
+    def __init__(self, activities: Activities) -> None:
+        host, runtime = activities.host, activities.runtime
+        is_node = (host["kind"] != Kind.ANNOTATION) | np.isin(host["topic"], TREE_TOPICS)
+        nodes = in_nesting_order(host, np.flatnonzero(is_node))
+        parent = nodes["parent"]
+        self.crossing_count = int((parent == CROSSING).sum())
+        external = np.where(parent == CROSSING, 0, nodes["external"])
+        owner = np.where(runtime["external"] > 0, looked_up(external, runtime["external"]), NONE)
+        del external
+
+        is_repeat = _repeats(nodes)
+        wraps_repeat = np.zeros(len(nodes), bool)
+        wraps_repeat[parent[is_repeat]] = True
+        kept = np.flatnonzero((parent != CROSSING) & ~is_repeat).astype(np.int32)
+        renumbered = np.full(len(nodes), NONE, np.int32)
+        renumbered[kept] = np.arange(len(kept))
+        renumbered = renumbered[forest.nearest(parent, ~is_repeat)]
+
+        # For each runtime call: the node that made it, and the one whose times count it.
+        self.callers = pick(renumbered, owner)
+        self.owners = np.where(pick(wraps_repeat, owner, False), NONE, self.callers)
+        self.nodes = nodes.taken(kept)
+        self.nodes["parent"] = parent = pick(renumbered, parent[kept])
+        duration = self.nodes["dur"]
+        own = duration.copy()
+        np.subtract.at(own, parent[parent >= 0], duration[parent >= 0])
+        np.subtract.at(own, self.owners[self.owners >= 0], runtime["dur"][self.owners >= 0])
+        self.nodes["host_self"] = own
+
+
+def _repeats(nodes: Columns) -> Rows:
+    """An operator whose only child is the same operator is one call, dispatched twice."""
+    parent, name, is_operator = nodes["parent"], nodes["name"], nodes["kind"] == Kind.OPERATOR
+    is_alike = is_operator & pick(is_operator, parent, False) & (pick(name, parent) == name)
+    has_one_child = np.bincount(parent[parent >= 0], minlength=len(nodes)) == 1
+    repeats: Rows = is_alike & pick(has_one_child, parent, False)
+    return repeats

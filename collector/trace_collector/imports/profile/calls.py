@@ -1,0 +1,154 @@
+"""The call tree's records: its nodes, and the times and memory of each operator and module call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trace_collector.imports.names import spelled
+from trace_collector.imports.profile.activities import Activities
+from trace_collector.imports.profile.call_tree import has_row
+from trace_collector.imports.profile.stacks import Stacks
+from trace_collector.imports.recording import Part
+from trace_collector.imports.scratch import Columns, in_blocks
+from trace_collector.imports.step_bounds import StepBounds
+from trace_collector.imports.timeline import Timeline
+from trace_collector.imports.vocabulary import Kind, Topic, could_use_tensor_cores
+from trace_collector.model import forest, records
+from trace_collector.model.forest import Rows, Sums, pick
+
+_RANGE = ("node", "size")
+_TOPIC_LABELS = {
+    Topic.LOADER: "dataloader",
+    Topic.OPTIMIZER_STEP: "optimizer",
+    Topic.COLLECTIVE: "communication",
+}
+
+
+def number_nodes(nodes: Columns) -> None:
+    """Give each node its `depth`, its `node` number and `size`, and the `thread` of its root."""
+    parent = nodes["parent"]
+    by_time = np.argsort(nodes["start"], kind="stable").astype(np.int32)
+    nodes["depth"] = depth = forest.depths(parent)
+    levels = [by_time[rows] for rows in forest.levels(depth[by_time])]
+    del by_time, depth
+    lane = nodes["lane"]
+    levels[0] = levels[0][np.argsort(lane[levels[0]], kind="stable")]
+    nodes["node"], nodes["size"] = forest.preorder(parent, levels)
+    del levels
+    nodes["thread"] = lane[forest.nearest(parent, parent < 0)]
+
+
+class Calls:
+    def __init__(self, nodes: Columns, activities: Activities, steps: StepBounds) -> None:
+        """Device events and memory records have their `owner` among `nodes`."""
+        self._nodes, self._names, self._steps = nodes, activities.names, steps
+        device, memory, node = activities.device, activities.memory, nodes["node"]
+        owner = device["owner"]
+        owners, duration = node[owner[owner >= 0]], device["dur"][owner >= 0]
+        on_cores = device["tensor_core"][owner >= 0]
+        self._device = Sums(owners, duration)
+        self._tensor_cores = Sums(owners[on_cores], duration[on_cores])
+        listed = node[self._names.each(nodes["name"], could_use_tensor_cores)]
+        eligible = np.union1d(listed, owners[on_cores])
+        self._eligible = Sums(eligible, np.ones(len(eligible), np.int8))
+        self._memory = {}
+        owner, size, devices = memory["owner"], memory["bytes"], memory["device"]
+        for code in np.unique(devices[owner >= 0]).tolist():
+            rows = np.flatnonzero((devices == code) & (owner >= 0))
+            amounts = (size[rows], np.maximum(size[rows], 0), size[rows] > 0)
+            self._memory[code] = [Sums(node[owner[rows]], each) for each in amounts]
+
+    def is_innermost_eligible(self, rows: Rows) -> Rows:
+        node, size = pick(self._nodes["node"], rows), pick(self._nodes["size"], rows, 0)
+        found: Rows = (self._eligible.over(node) == 1) & (self._eligible.over(node, size) == 1)
+        return found
+
+    def parts(self, timeline: Timeline, stacks: Stacks) -> Iterator[Part]:
+        self._count_operators_of_modules()
+        nodes = self._nodes.taken(np.argsort(self._nodes["start"], kind="stable"))
+        for rows in in_blocks(len(nodes)):
+            part = nodes.parts(rows)
+            yield records.TREE.name, self._tree(part, timeline)
+            yield records.MODULES.name, self._modules(_where(part, part["kind"] == Kind.MODULE))
+            part = _where(part, has_row(part["kind"], part["topic"]))
+            yield records.OPERATORS.name, self._operators(part, stacks)
+            for device, sums in self._memory.items():
+                yield records.OPERATOR_MEMORY.name, self._operator_memory(part, device, sums)
+
+    def _count_operators_of_modules(self) -> None:
+        nodes = self._nodes
+        parent, kind = nodes["parent"], nodes["kind"]
+        rows = np.flatnonzero(has_row(kind, nodes["topic"]) & (pick(kind, parent) == Kind.MODULE))
+        nodes["operator_calls"] = np.bincount(parent[rows], minlength=len(nodes)).astype(np.int32)
+        on_device = np.zeros(len(nodes), np.int64)
+        np.add.at(on_device, parent[rows], self._device.over(*(nodes[n][rows] for n in _RANGE)))
+        nodes["operators_device"] = on_device
+
+    def _place(self, part: dict[str, Rows]) -> dict[str, Any]:
+        return {
+            "start_ns": part["start"],
+            "dur_ns": part["dur"],
+            "step": self._steps.number_at(part["start"]),
+            "name": self._names.column(part["name"]),
+        }
+
+    def _tree(self, part: dict[str, Rows], timeline: Timeline) -> pa.Table:
+        return records.TREE.table(
+            **self._place(part),
+            **{name: part[name] for name in ("node", "size", "depth")},
+            thread=spelled(part["thread"], timeline.thread_name),
+            kind=spelled(part["kind"].astype(np.int32) << 8 | part["topic"], _label),
+            host_self_ns=part["host_self"],
+            device_total_ns=self._device.over(part["node"], part["size"]),
+        )
+
+    def _modules(self, part: dict[str, Rows]) -> pa.Table:
+        return records.MODULES.table(
+            **self._place(part),
+            module=self._names.column(part["module"]),
+            operator_calls=part["operator_calls"],
+            host_self_ns=part["host_self"],
+            device_total_ns=self._device.over(part["node"], part["size"]),
+            device_self_ns=self._device.over(part["node"]) + part["operators_device"],
+        )
+
+    def _operators(self, part: dict[str, Rows], stacks: Stacks) -> pa.Table:
+        node, size, written = part["node"], part["size"], len(self._names.entries)
+        rebuilt = np.where(part["frames"] >= 0, part["frames"] + written, -1)
+        return records.OPERATORS.table(
+            **self._place(part),
+            node=node,
+            shapes=self._names.column(part["shapes"]),
+            stack=spelled(
+                np.where(part["stack"] >= 0, part["stack"], rebuilt),
+                lambda i: self._names.entries[i] if i < written else stacks.spell(i - written),
+            ),
+            host_total_ns=part["dur"],
+            host_self_ns=part["host_self"],
+            device_total_ns=self._device.over(node, size),
+            device_self_ns=self._device.over(node),
+            tensor_core_total_ns=self._tensor_cores.over(node, size),
+            tensor_core_self_ns=self._tensor_cores.over(node),
+            tensor_core_eligible=self._eligible.over(node, size) > 0,
+        )
+
+    def _operator_memory(self, part: dict[str, Rows], device: int, sums: list[Sums]) -> pa.Table:
+        amounts = [each.over(part["node"], size) for size in (part["size"], 1) for each in sums]
+        is_kept = np.any(amounts, axis=0)
+        return records.OPERATOR_MEMORY.table(
+            **self._place(_where(part, is_kept)),
+            **{n: cells[is_kept] for n, cells in zip(records.MEMORY_AMOUNTS, amounts, strict=True)},
+            device=self._names.entries[device],
+        )
+
+
+def _where(part: dict[str, Rows], mask: Rows) -> dict[str, Rows]:
+    return {name: cells[mask] for name, cells in part.items()}
+
+
+def _label(both: int) -> str:
+    kind = Kind(both >> 8)
+    plain = "python" if kind in (Kind.LEGACY_PYTHON, Kind.FRAME) else kind.name.lower()
+    return _TOPIC_LABELS.get(Topic(both & 0xFF), plain)

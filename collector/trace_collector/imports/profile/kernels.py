@@ -1,0 +1,70 @@
+"""Ties the device's work to the host's calls, by ids and never by time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trace_collector.imports.names import spelled
+from trace_collector.imports.profile.activities import Activities
+from trace_collector.imports.profile.call_tree import CallTree, has_row, looked_up
+from trace_collector.imports.recording import Part
+from trace_collector.imports.scratch import in_blocks
+from trace_collector.imports.vocabulary import Kind, uses_tensor_cores
+from trace_collector.model import records
+from trace_collector.model.forest import NONE, Rows, pick
+
+
+def link_to_host(activities: Activities, tree: CallTree, pids: list[str]) -> None:
+    """Give each device event its runtime `call`, `owner`, `operator` and `launched` time."""
+    device, runtime, nodes = activities.device, activities.runtime, tree.nodes
+    correlation = device["correlation"]
+    call = np.where(correlation >= 0, looked_up(runtime["correlation"], correlation), NONE)
+    device["call"], device["owner"] = call, pick(tree.owners, call)
+    device["launched"] = np.where(call >= 0, pick(runtime["start"], call), device["start"])
+    caller = pick(nodes["name"], pick(tree.callers, call))
+    device["operator"] = np.where(caller >= 0, caller, device["operator"])
+    device["of_operator"] = pick(has_row(nodes["kind"], nodes["topic"]), device["owner"], False)
+    is_kernel = device["kind"] == Kind.KERNEL
+    device["tensor_core"] = is_kernel & activities.names.each(device["name"], uses_tensor_cores)
+    # Where the args do not name the device, the process's number does.
+    numbers = np.array([int(pid) if pid.isdecimal() and len(pid) < 3 else 0 for pid in pids])
+    stated, by_process = device["device"], pick(numbers.astype(np.int32), device["lane"], 0)
+    device["device"] = np.where(stated >= 0, stated, by_process)
+
+
+def parts(activities: Activities) -> Iterator[Part]:
+    device, names = activities.device, activities.names
+    rows = np.flatnonzero(device["kind"] == Kind.KERNEL)
+    kernels = device.taken(rows[np.argsort(device["start"][rows], kind="stable")])
+    for block in in_blocks(len(kernels)):
+        part = kernels.parts(block)
+        table = records.KERNELS.table(
+            **{name: part[name] for name in ("step", "device", "tensor_core", "of_operator")},
+            **{name: names.column(part[name]) for name in ("name", "operator")},
+            **{name: _estimates(part[name]) for name in ("blocks_per_sm", "occupancy")},
+            **_launch(activities, part["launch"]),
+            start_ns=part["start"],
+            dur_ns=part["dur"],
+            eligible=part["eligible"],
+        )
+        yield records.KERNELS.name, table
+
+
+def _estimates(cells: Rows) -> Rows:
+    return np.where((cells >= 0) & (cells < 2**40), cells, np.nan)
+
+
+def _launch(activities: Activities, codes: Rows) -> dict[str, Any]:
+    launches = activities.launches
+
+    def extents(position: int) -> Any:
+        return spelled(codes, lambda i: ", ".join(map(str, launches.entries[i][position])) or None)
+
+    return {
+        "grid": extents(0),
+        "block": extents(1),
+        "registers_per_thread": launches.each(codes, lambda launch: launch[2], np.int64),
+        "shared_memory_bytes": launches.each(codes, lambda launch: launch[3], np.int64),
+        "core": spelled(codes, lambda code: launches.entries[code][4] or None),
+    }

@@ -1,0 +1,43 @@
+"""Names each module call by its place among the modules that called it."""
+
+import numpy as np
+
+from trace_collector.imports.names import Names
+from trace_collector.imports.scratch import Columns
+from trace_collector.imports.vocabulary import LIGHTNING_MODULE, Kind
+from trace_collector.model import forest
+from trace_collector.model.forest import NONE, each_row, pick
+from trace_collector.model.limits import MAX_NAME_CHARS
+
+
+def name_modules(nodes: Columns, names: Names) -> None:
+    """Give module calls a `module` and a plain name, and every node its `enclosing` module call."""
+    kind, name, parent = nodes["kind"].copy(), nodes["name"].copy(), nodes["parent"]
+    rows = np.flatnonzero(kind == Kind.MODULE)
+    is_lightning = names.each(name[rows], lambda text: text.startswith(LIGHTNING_MODULE))
+    if is_lightning.any():  # With stacks on, each module would be there twice.
+        kind[rows[~is_lightning]], rows = Kind.FRAME, rows[is_lightning]
+    enclosing = pick(forest.nearest(parent, kind == Kind.MODULE), parent)
+    module = np.full(len(nodes), NONE, np.int32)
+    known: dict[tuple[int, int], tuple[int, int]] = {}
+    for row, code, outer in each_row(rows, name[rows], enclosing[rows]):
+        key = (NONE if outer < 0 else int(module[outer]), code)
+        if key not in known:
+            outer_path = None if outer < 0 else names.entries[key[0]]
+            label, path = _label_and_path(names.entries[code], outer_path)
+            known[key] = names[label], names[path[:MAX_NAME_CHARS]]
+        name[row], module[row] = known[key]
+    nodes["kind"], nodes["name"], nodes["module"], nodes["enclosing"] = (
+        kind,
+        name,
+        module,
+        enclosing,
+    )
+
+
+def _label_and_path(name: str, outer_path: str | None) -> tuple[str, str]:
+    if name.startswith(LIGHTNING_MODULE):
+        kind, _, path = name.removeprefix(LIGHTNING_MODULE).partition(": ")
+        return kind.rpartition(".")[2], path
+    label = name.removeprefix("nn.Module: ")
+    return label, label if outer_path is None else f"{outer_path}.{label}"

@@ -1,0 +1,86 @@
+"""The process that reads files. It has no database, and all that it knows comes over one socket.
+
+For each job it sends the streams that it found, is told their first number, or None to stop, and
+sends blocks and at last the finished streams. In place of any of these it may send an error.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from trace_collector.errors import (
+    CollectorError,
+    InvalidInput,
+    StillBeingWritten,
+    TooLarge,
+    Unavailable,
+)
+from trace_collector.formats.files.problems import Problems
+from trace_collector.imports.job import Job
+from trace_collector.imports.packing import Packer
+from trace_collector.imports.readers import any_file
+from trace_collector.imports.source import Source
+
+_NICENESS = 10  # Live ingest comes first.
+# Having needed more than this, the process ends, which is the sure way to give memory back.
+_KEPT_KIB = 400 * 1024 * (1024 if sys.platform == "darwin" else 1)
+
+
+def main(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The collector ends it.
+    gc.freeze()
+    channel, connection = socket.socket(fileno=os.dup(descriptor)), Connection(descriptor)
+    os.nice(_NICENESS)
+    with contextlib.suppress(EOFError, ConnectionError):
+        is_fresh = True
+        while is_fresh:
+            job, names = connection.recv()
+            with contextlib.ExitStack() as stack:
+                problems, sources = Problems(), []
+                for name in names:
+                    file = os.fdopen(socket.recv_fds(channel, 1, 1)[1][0], "rb")
+                    sources.append(Source(name, stack.enter_context(file), problems))
+                try:
+                    _run(job, sources, problems, connection)
+                except (EOFError, ConnectionError):
+                    raise
+                except Exception as error:
+                    connection.send(_explained(error))
+            is_fresh = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _KEPT_KIB
+            connection.send(is_fresh)
+            gc.collect()
+
+
+def _run(job: Job, sources: list[Source], problems: Problems, connection: Connection) -> None:
+    recording = any_file.read(sources, problems, is_folder=job.is_folder)
+    if job.can_wait and problems.is_unfinished:
+        raise StillBeingWritten("the file is cut short")
+    if job.rank is not None and len(recording.processes) > 1:
+        raise InvalidInput(
+            f"the file holds {len(recording.processes)} processes, so it takes no rank"
+        )
+    packer = Packer(job, recording, problems)
+    connection.send(packer.streams)
+    if (first_stream := connection.recv()) is not None:
+        for block in packer.blocks(first_stream):
+            connection.send(block)
+        connection.send(packer.streams)
+
+
+def _explained(error: Exception) -> CollectorError:
+    if isinstance(error, CollectorError):
+        return error
+    if isinstance(error, MemoryError):
+        return TooLarge("the file needs more memory than the collector has")
+    if isinstance(error, OSError) and error.errno:
+        return Unavailable(f"the file cannot be read or unpacked: {error.strerror}")
+    traceback.print_exc()
+    return InvalidInput(
+        f"the file cannot be read ({type(error).__name__}); see the collector's log"
+    )
