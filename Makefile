@@ -19,8 +19,14 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench-installed
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.bench-installed $(VENV)/peers/.installed
+	PEERS_PYTHON=$(VENV)/peers/bin/python $(BIN)/python -m benchmarks $(ARGS)
+
+# Apart, because pyarrow behaves differently once pandas is installed beside it.
+$(VENV)/peers/.installed: pyproject.toml $(VENV)/.bench-installed
+	$(PYTHON) -m venv $(VENV)/peers
+	$(BIN)/pip --python $(VENV)/peers install --quiet --group peers
+	@touch $@
 
 # One stamp for each dependency group in pyproject.toml.
 $(VENV)/.%-installed: pyproject.toml

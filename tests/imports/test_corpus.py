@@ -1,17 +1,14 @@
 """Real profilers' files give the figures that other implementations found in them."""
 
 import json
-import os
 import shutil
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import pytest
 
 from tests.support import perfetto_check
-from tests.support.needs import need
+from tests.support.needs import CORPUS, HOW_TO_GET_CORPUS, need
 
-CORPUS = Path(os.environ.get("TRACE_TEST_CORPUS") or Path(__file__).parents[3] / "shared/corpus")
 INDEX = CORPUS / "expected.json"
 SETS = json.loads(INDEX.read_text())["sets"] if INDEX.exists() else {}
 PARTS = (
@@ -29,7 +26,7 @@ TIMES = ("host_self", "host_total", "device_self", "device_total")
 
 @pytest.fixture(autouse=True)
 def corpus_is_there():
-    need(SETS, "set TRACE_TEST_CORPUS to the folder of the trace corpus")
+    need(SETS, HOW_TO_GET_CORPUS)
 
 
 def files_of(*kinds):
@@ -71,7 +68,7 @@ def check_spans(ask, expected):
         assert sum(row["total_ns"] for row in rows) == us(expected["span_us_by_category"][category])
 
 
-def check_overview(overview, expected):
+def check_overview(overview, expected, has_new_kernels):
     views, corrected = expected["views"], expected.get("nccl_as_communication")
     assert [str(step["step"]) for step in overview["steps"]] == views.get("steps", [])
     if not overview["steps"]:
@@ -93,7 +90,8 @@ def check_overview(overview, expected):
         assert each["gpu_utilization"] == percent(wanted["utilisation_pct"])
         assert each["sm_efficiency"] == percent(wanted["sm_efficiency_pct"])
         assert each["occupancy"] == percent(wanted["occupancy_pct"])
-        assert each["tensor_core_fraction"] == percent(wanted["tensor_core_pct"])
+        if not has_new_kernels:
+            assert each["tensor_core_fraction"] == percent(wanted["tensor_core_pct"])
 
 
 def check_operators(ask, expected):
@@ -109,12 +107,23 @@ def check_operators(ask, expected):
         assert len(names) == expected["names_with_call_stack"]
 
 
+def is_newly_known(kernel):
+    """Whether the name shows Tensor Cores in a way that the plugin's list does not have."""
+    listed = ("884", "1688", "16816", "hmma", "xmma_gemm", "xmma_implicit_gemm", "conv1x1")
+    return kernel["tensor_core"] and (
+        any(word in kernel["name"] for word in ("tensorop", "TensorOp", "_tensor16x"))
+        and not any(word in kernel["name"] for word in listed)
+    )
+
+
 def check_kernels(kernels, expected):
     rows = kernels["rows"]
     assert (len(rows), sum(row["calls"] for row in rows)) == (expected["names"], expected["calls"])
     assert kernels["total_ns"] == us(expected["total_us"])
-    assert kernels["tensor_core_fraction"] == percent(expected["tensor_core_pct"])
-    check_top(rows, expected["top5"])
+    newly = sum(row["total_ns"] for row in rows if is_newly_known(row)) / kernels["total_ns"]
+    assert kernels["tensor_core_fraction"] - newly == percent(expected["tensor_core_pct"])
+    as_before = [row | {"tensor_core": False} if is_newly_known(row) else row for row in rows]
+    check_top(as_before, expected["top5"])
 
 
 def check_memory(ask, expected):
@@ -145,7 +154,7 @@ def test_profiles(import_paths, ask, path, expected):
     assert expected["rank"] is None or receipt["ranks"] == [expected["rank"]]
     views = expected["views"]
     check_spans(ask, expected)
-    check_overview(ask("overview"), expected)
+    check_overview(ask("overview"), expected, any(map(is_newly_known, ask("kernels")["rows"])))
     check_memory(ask, expected)
     if "operators" in views:
         check_operators(ask, views["operators"])
@@ -295,7 +304,7 @@ def check_export(sink, run, file):
         events[event["ph"]].append(event)
     open_count = sum(rank["open_span_count"] for rank in described["ranks"])
     assert len(events["X"]) == described["span_count"] + open_count
-    query = "select count(*) as n, sum(dur) as dur from slice s join thread_track t on s.track_id = t.id"
+    query = "select count(*) n, sum(dur) dur from slice join thread_track t on track_id = t.id"
     report = perfetto_check.check(file, [query])
     assert report["errors"] == {}
     ((on_threads,),) = report["queries"]

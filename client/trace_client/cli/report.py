@@ -65,25 +65,27 @@ def _sections(run: Fields, diagnosis: Fields, url: str) -> Iterator[str]:
     name = f" ({safe(run['name'])})" if run["name"] else ""
     ranks = display.counted(run["rank_count"], "rank")
     yield f"Run {safe(run['id'])}{name}: {run['status']}, {ranks}"
+    has_windows = any(file["window"] > 1 for file in run["imports"])
+    eras = ["attempt"] * (run["attempt_count"] > 1) + ["window"] * has_windows
     for number, finding in enumerate(diagnosis["findings"], 1):
-        yield "\n".join(_finding(number, finding, url, has_attempts=run["attempt_count"] > 1))
+        yield "\n".join(_finding(number, finding, url, eras))
     if not diagnosis["findings"]:
         yield "No findings."
     if notes := [*diagnosis["notes"], *run["warnings"]]:
         yield "\n".join(display.paragraph(note, "  ", first="- ") for note in notes)
     if diagnosis["paces"]:
-        yield _paces(diagnosis["paces"])
+        yield _paces(diagnosis["paces"], "window" if has_windows else "attempt")
     yield from map(_pipeline, diagnosis["pipelines"])
     if diagnosis["attempts"]:
         yield _attempts(diagnosis["attempts"], diagnosis["goodput"])
 
 
-def _finding(number: int, finding: Fields, url: str, has_attempts: bool) -> Iterator[str]:
+def _finding(number: int, finding: Fields, url: str, eras: list[str]) -> Iterator[str]:
     ranks, evidence = finding["ranks"], finding["evidence"]
     facts = [
         f"rank{'s' * (len(ranks) > 1)} {rank_list(ranks)}" if ranks else None,
         finding["role"],
-        f"attempt {finding['attempt']}" if has_attempts else None,
+        *(f"{era} {finding[era]}" for era in eras if finding[era] is not None),
         finding["phase"],
         finding["where"] if finding["where"] != finding["phase"] else None,
         f"costs {percent(finding['cost_fraction'])}" if finding["cost_fraction"] >= 0.005 else None,
@@ -115,18 +117,18 @@ def _excerpt(lines: list[str], most: int) -> Iterator[str]:
     return (f"{_INDENT}  {safe(line)}" for line in shown)
 
 
-def _paces(paces: list[Fields]) -> str:
+def _paces(paces: list[Fields], era: str) -> str:
     phases = list(paces[0]["phases"])
     rows = [
         (
             " ".join(filter(None, [pace["role"], rank_list(pace["ranks"])[:24]])),
-            pace["attempt"],
+            pace[era],
             duration(pace["mean_step_ns"]),
             *(percent(pace["phases"][phase] / max(pace["mean_step_ns"], 1)) for phase in phases),
         )
         for pace in paces
     ]
-    return display.table(("RANKS", "ATTEMPT", "STEP", *map(str.upper, phases)), rows)
+    return display.table(("RANKS", era.upper(), "STEP", *map(str.upper, phases)), rows)
 
 
 def _pipeline(pipeline: Fields) -> str:

@@ -33,6 +33,7 @@ class Table:
             return
         is_used = [any(row[name] not in (None, 0, False) for row in rows) for name in self.columns]
         names = [n for n, used in zip(self.columns, is_used, strict=True) if used or n in _ALWAYS]
+        names += [n for n in ("role", "attempt", "window") if len({r.get(n) for r in rows}) > 1]
         headings = [
             self.title if n == "name" else plain(n).replace("_", " ").upper() for n in names
         ]

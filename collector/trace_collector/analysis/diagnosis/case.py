@@ -52,7 +52,7 @@ class Case:
 
     def links(
         self, first: Sequence[Stream], others: Iterable[Stream], start_ns: int, end_ns: int
-    ) -> dict[str, str]:
+    ) -> dict[str, Any]:
         """Link to a window, with the streams in `first` and as many others as can be taken in."""
         shown = list(
             dict.fromkeys(stream.rank for stream in (*first[: _MAX_RANKS_SHOWN // 2], *others))
@@ -71,7 +71,7 @@ class Case:
 
     def links_up_to(
         self, first: Sequence[Stream], others: Iterable[Stream], instant_ns: int, end_ns: int
-    ) -> dict[str, str]:
+    ) -> dict[str, Any]:
         """Link to the last few steps before `instant_ns`, and on to `end_ns`."""
         starts = np.sort(values(self.steps_of(first[0]), "start_ns"))
         earlier = starts[starts < instant_ns][-_STEPS_OF_CONTEXT:]

@@ -86,6 +86,7 @@ class Cohort:
         return Pace(
             role=self.role,
             attempt=self.streams[0].attempt,
+            window=self.streams[0].window,
             ranks=[stream.rank for stream in self.streams],
             step_count=len(self.steps),
             mean_step_ns=sum(phases.values()),
@@ -112,7 +113,9 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
     steps = {stream.rank: _after_warm_up(case.steps_of(stream), stream) for stream in streams}
     needed = max(max(map(len, steps.values())) // 4, MIN_STEPS)
     enough = [stream for stream in streams if len(steps[stream.rank]) >= needed]
-    if few := [stream.rank for stream in streams if len(steps[stream.rank]) < needed]:
+    # Many kinds of file have no steps, and never will.
+    stepping = [s for s in streams if s.source != "import" or len(case.steps_of(s))]
+    if few := [stream.rank for stream in stepping if len(steps[stream.rank]) < needed]:
         _note_too_few(case, few, streams[0])
     if not enough:
         return

@@ -1,6 +1,6 @@
 """Runs every check, and puts the worst finding first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import get_args
 
@@ -44,19 +44,16 @@ def diagnose(view: RunView) -> Diagnosis:
             )
             findings.append(finding.model_copy(update={"cost_fraction": cost}))
     for world in worlds(case.view.streams):
-        findings += leaks.find(case, world)
+        findings += _in_window(leaks.find(case, world), next(iter(world.values())))
     for cohort in cohorts.cohorts(case):
         paces.append(cohort.pace())
         slow = list(stragglers.find(case, cohort))
-        findings += [
-            *slow,
-            *slowdowns.input_bound(case, cohort),
-            *regressions.find(case, cohort, slow),
-        ]
+        found = [*slow, *slowdowns.input_bound(case, cohort), *regressions.find(case, cohort, slow)]
         slowdowns.note_garbage_collection(case, cohort)
         if pipeline := pipelines.describe(cohort):
             described.append(pipeline)
-            findings += pipelines.imbalance(case, cohort, pipeline)
+            found += pipelines.imbalance(case, cohort, pipeline)
+        findings += _in_window(found, cohort.streams[0])
     shown = [each for each in attempts if filters.attempt in (None, each.attempt)]
     wanted = [finding for finding in findings if _is_wanted(finding, filters)]
     return Diagnosis(
@@ -68,6 +65,10 @@ def diagnose(view: RunView) -> Diagnosis:
         paces=paces,
         pipelines=described,
     )
+
+
+def _in_window(findings: Iterable[Finding], like: Stream) -> list[Finding]:
+    return [finding.model_copy(update={"window": like.window}) for finding in findings]
 
 
 def _failures(case: Case, world: dict[int, Stream]) -> Iterator[Finding]:

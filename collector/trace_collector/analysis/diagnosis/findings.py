@@ -176,6 +176,7 @@ class Finding(BaseModel):
     ranks: list[int] = Field(description="The guilty, never those who wait for them")
     role: str
     attempt: int
+    window: int | None = Field(None, description="The profiling window, for imports")
     phase: str | None
     where: str | None = Field(description="A module's path, a span, or `file:line`")
     cost_fraction: float = Field(description="The share of wall time that a fix would save")
@@ -218,6 +219,7 @@ class Pace(BaseModel):
 
     role: str
     attempt: int
+    window: int | None
     ranks: list[int]
     step_count: int
     mean_step_ns: int

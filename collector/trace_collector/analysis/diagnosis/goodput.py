@@ -13,10 +13,11 @@ from trace_collector.model.tables import values
 
 
 def attempts(case: Case) -> list[Attempt]:
-    """In each attempt, the rank that finished the most steps speaks for all."""
+    """In each attempt, the rank that finished the most steps speaks for all. An imported file
+    shows only a moment of a job, so it has no goodput."""
     by_attempt: defaultdict[int, list[Stream]] = defaultdict(list)
     for stream in case.view.streams:
-        if not stream.helper and stream.first_ns is not None:
+        if stream.source != "import" and not stream.helper and stream.first_ns is not None:
             by_attempt[stream.attempt].append(stream)
     found: list[Attempt] = []
     resumed_at = np.inf

@@ -9,7 +9,7 @@ from trace_collector.imports.names import Names
 from trace_collector.imports.profile.activities import Activities
 from trace_collector.imports.profile.call_tree import in_nesting_order, open_at
 from trace_collector.imports.step_bounds import StepBounds
-from trace_collector.imports.vocabulary import COLLECTIVES, Topic
+from trace_collector.imports.vocabulary import COLLECTIVES, Topic, classify
 from trace_collector.model import records
 from trace_collector.model.forest import NONE, Rows, pick
 
@@ -24,8 +24,11 @@ def collectives(activities: Activities, steps: StepBounds) -> pa.Table:
     calls = in_nesting_order(activities.collectives)
 
     def counts(codes: Rows) -> Rows:
-        """On the host, NCCL only launches. That stands in where its kernels were not recorded."""
-        return ~names.each(codes, lambda name: len(kernels) and name.startswith("nccl:"))
+        """On the host, NCCL only launches. Its main calls stand in if no kernel was recorded."""
+        stand_ins = () if len(kernels) else (Topic.COLLECTIVE,)
+        return names.each(
+            codes, lambda name: name[:5] != "nccl:" or classify("cpu_op", name)[1] in stand_ins
+        )
 
     is_message = np.isin(host["topic"], COLLECTIVES)
     is_message[is_message] = counts(host["name"][is_message])

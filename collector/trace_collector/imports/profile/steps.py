@@ -20,7 +20,7 @@ def on_host(activities: Activities) -> StepBounds:
         rows = rows[np.argsort(starts[rows], kind="stable")]
         numbers = activities.names.each(host["name"][rows], _number, np.int64)
         return StepBounds(numbers, starts[rows], ends[rows])
-    if not len(rows := np.flatnonzero((kind == Kind.OPERATOR) | (kind == Kind.ANNOTATION))):
+    if not len(rows := np.flatnonzero(kind == Kind.OPERATOR)):
         return NO_STEPS
     return StepBounds(*(np.array([n]) for n in (0, starts[rows].min(), ends[rows].max())))
 
