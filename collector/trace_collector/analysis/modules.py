@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from trace_collector.analysis.results import Page, Paged
 from trace_collector.analysis.steps import Coverage, coverage
-from trace_collector.analysis.totals import times_by
+from trace_collector.analysis.totals import name_totals, times_by
 from trace_collector.model import record_rollups, records
 from trace_collector.model.windows import natural
 from trace_collector.store.reading import RunView
@@ -72,7 +72,7 @@ def parents_of(paths: Collection[str]) -> dict[str, str | None]:
 
 
 def _traced_modules(view: RunView) -> list[dict[str, Any]]:
-    times = times_by(view, "module", None)
+    times = times_by(name_totals(view), "module", None)
     return [
         {
             "module": row["module"],

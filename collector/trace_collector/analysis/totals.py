@@ -1,6 +1,5 @@
 """Time and memory, added up by name or by module. Only finished spans count."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import pyarrow as pa
@@ -65,22 +64,15 @@ class ModuleMemory(Paged, Coverage):
 def summary(
     view: RunView, group_by: Grouping, category: str | None, sort: SummarySort, page: Page
 ) -> Summary:
-    totals = times_by(view, group_by, category)
+    totals = times_by(name_totals(view), group_by, category)
     totals = totals.append_column("mean_ns", _mean(totals, "total_ns"))
     rows = [SummaryRow(**row) for row in page.of_table(in_order(totals, sort, "module", "name"))]
     return Summary(rows=rows, total=len(totals), **dict(coverage(view)))
 
 
-def other_spans(view: RunView, without: Sequence[str]) -> pa.Table:
-    """Total by name the host's spans that are no module's, and of none of these categories."""
-    is_left_out = pc.field("category").isin([DEVICE_CATEGORY, *without])
-    return combine_totals(
-        _totals(view).filter(pc.field("module").is_null() & ~is_left_out), ["name"]
-    )
-
-
-def times_by(view: RunView, group_by: Grouping, category: str | None) -> pa.Table:
-    everything, keys = _totals(view), ["name"]
+def times_by(everything: pa.Table, group_by: Grouping, category: str | None) -> pa.Table:
+    """Group the `name_totals`, and set the device's times beside the host's."""
+    keys = ["name"]
     if group_by == "module":
         everything, keys = everything.filter(pc.field("module").is_valid()), ["module", "name"]
     is_device = pc.field("category") == DEVICE_CATEGORY
@@ -98,7 +90,7 @@ def times_by(view: RunView, group_by: Grouping, category: str | None) -> pa.Tabl
 
 
 def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
-    totals = _totals(view).filter(pc.field("module").is_valid() & pc.field("device").is_valid())
+    totals = name_totals(view).filter(pc.field("module").is_valid() & pc.field("device").is_valid())
     totals = combine_totals(totals, ["module", "name", "device"]).sort_by("device")
     mean_kept = _mean(totals, "kept_bytes")
     totals = totals.drop_columns("kept_bytes").append_column("kept_bytes", mean_kept)
@@ -108,7 +100,7 @@ def module_memory(view: RunView, sort: MemorySort, page: Page) -> ModuleMemory:
     return ModuleMemory(rows=rows, total=len(totals), **dict(coverage(view)))
 
 
-def _totals(view: RunView) -> pa.Table:
+def name_totals(view: RunView) -> pa.Table:
     parts, unmerged = [BY_NAME.compute(SPANS.empty_table(), None)], 0
     for part in view.rollups(BY_NAME):
         parts.append(part)

@@ -11,6 +11,8 @@ from trace_collector.model.tables import PHASES, SPANS, TEXT, Ints, replace, uns
 
 VERSION = 1
 _FEW_ROWS = 100
+_OPTIONS = {"compression_level": 3, "data_page_size": 2**23, "write_batch_size": 2**14}
+_BULKY_OPTIONS = {"compression_level": 1, "data_page_size": 2**20, "write_batch_size": 2**10}
 _ENCODINGS = {
     "start_ns": "DELTA_BINARY_PACKED",
     "time_ns": "DELTA_BINARY_PACKED",
@@ -32,6 +34,7 @@ _USUALLY: dict[str, Callable[[pa.Table], Ints]] = {
 
 def encode(table: pa.Table) -> bytes:
     sink, undictionaried = pa.BufferOutputStream(), set(_ENCODINGS)
+    options = _OPTIONS
     if "args" in table.column_names and len(table) > _FEW_ROWS:
         args = table["args"].combine_chunks()
         if len(args.dictionary) >= len(args):  # A profiler's args hold ids, so they never repeat.
@@ -39,19 +42,18 @@ def encode(table: pa.Table) -> bytes:
                 table.column_names.index("args"), "args", args.cast(pa.string())
             )
             undictionaried.add("args")
+            options = _BULKY_OPTIONS
     pq.write_table(
         table,
         sink,
         compression="zstd",
-        compression_level=3,
         use_dictionary=[name for name in table.column_names if name not in undictionaried],
         column_encoding={
             name: how for name, how in _ENCODINGS.items() if name in table.column_names
         },
         write_statistics=False,  # SQL holds each block's bounds.
-        data_page_size=2**23,
         max_rows_per_page=2**20,
-        write_batch_size=2**14,
+        **options,
     )
     return bytes(sink.getvalue().to_pybytes())
 

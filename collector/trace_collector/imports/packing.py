@@ -19,6 +19,8 @@ from trace_collector.model.tables import codes, values
 from trace_collector.store import blocks
 from trace_collector.store.blocks import Block
 
+_FEW_ROWS = 10_000
+
 
 class Packer:
     def __init__(self, job: Job, recording: Recording, problems: Problems) -> None:
@@ -38,12 +40,7 @@ class Packer:
             self._tally(kind, table)
             numbered = [name for name in ("stream", "to_stream") if name in table.column_names]
             table = tables.replace(table, **{n: values(table, n) + first_stream for n in numbered})
-            if kind == tables.SPANS_KIND:
-                yield from blocks.build(table, tables.COUNTERS.empty_table(), nested=True)
-            elif kind == COUNTERS:
-                yield from blocks.build(tables.SPANS.empty_table(), table, nested=True)
-            else:
-                yield blocks.of_records(kind, table)
+            yield from _blocks(kind, table)
         for place, process in enumerate(self._recording.processes):
             self._finish(place, process)
             self.streams[place].number += first_stream
@@ -116,6 +113,21 @@ class Packer:
             "capacity_bytes": next(capacities, None),
             "peak_kind": "sampled" if self._recording.format == "log_trace" else "exact",
         }
+
+
+def _blocks(kind: str, table: pa.Table) -> Iterator[Block]:
+    """One row without a step would make a read of any earlier step decode the whole block."""
+    steps = values(table, "step")
+    has_step, parts = steps >= 0, [table]
+    if not has_step.all() and len(table) > _FEW_ROWS and len(np.unique(steps[has_step])) > 1:
+        parts = [table.filter(has_step), tables.compacted(table.filter(~has_step))]
+    for part in parts:
+        if kind == tables.SPANS_KIND:
+            yield from blocks.build(part, tables.COUNTERS.empty_table(), nested=True)
+        elif kind == COUNTERS:
+            yield from blocks.build(tables.SPANS.empty_table(), part, nested=True)
+        else:
+            yield blocks.of_records(kind, part)
 
 
 def _used(table: pa.Table, column: str, rows: Any) -> list[str]:

@@ -16,7 +16,7 @@ from trace_collector.imports.scratch import in_blocks
 from trace_collector.imports.step_bounds import StepBounds, numbers_at
 from trace_collector.model import records, tables
 from trace_collector.model.forest import Rows, by_lane
-from trace_collector.model.nesting import lane_name, nest_lane
+from trace_collector.model.nesting import lane_name, nest_one_lane
 
 _SPANS = records.Kind(tables.SPANS_KIND, tables.SPANS)
 _OF_OPEN_SPANS = [
@@ -79,7 +79,7 @@ class Timeline:
         children = np.zeros(len(spans), np.int64)
         for lane, part in by_lane(spans["lane"][kept]):
             rows = kept[part]
-            overflow, found["depth"][rows], parents = nest_lane(starts[part], ends[part])
+            overflow, found["depth"][rows], parents = nest_one_lane(starts[part], ends[part])
             found["overflow"][rows], self._widths[lane] = overflow, overflow.max() + 1
             for block in in_blocks(len(rows)):
                 is_child, own = parents[block] >= 0, ends[part][block] - starts[part][block]

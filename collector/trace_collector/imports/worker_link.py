@@ -13,6 +13,12 @@ from trace_collector.errors import Unavailable
 from trace_collector.imports.job import Files, Job
 
 _PULSE_SECONDS = 20.0
+# Clearing huge pages took a third of the time of a small import.
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MIMALLOC_ALLOW_THP": "0",
+    "NUMPY_MADVISE_HUGEPAGE": "0",
+}
 
 
 class WorkerLink:
@@ -26,7 +32,7 @@ class WorkerLink:
                 [sys.executable, "-c", f"{start}; main({theirs.fileno()})"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
 
     @property

@@ -12,6 +12,7 @@ from trace_collector.model.tables import Ints, group_starts
 
 # How many overflow lanes are searched for a span's parent, which bounds the time for each span.
 _LANES_SEARCHED = 16
+_ROWS_AS_ARRAYS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ def _nest_strictly(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     candidates = np.sort(depth[lasts] * len(start) + position[lasts])
     found = np.searchsorted(candidates, (depth - 1) * len(start) + position) - 1
     return depth, candidates[found] % len(start)
+
+
+def nest_one_lane(start: Ints, end: Ints) -> tuple[Rows, Rows, Rows]:
+    """As `nest_lane`, but without its loop where no span crosses another and memory allows."""
+    if len(start) <= _ROWS_AS_ARRAYS:
+        depth, parent = _nest_strictly(start, end)
+        if not ((end > end[parent]) & (depth > 0)).any():
+            return np.zeros(len(start), np.int32), depth, np.where(depth > 0, parent, NONE)
+    return nest_lane(start, end)
 
 
 def nest_lane(start: Ints, end: Ints) -> tuple[Rows, Rows, Rows]:

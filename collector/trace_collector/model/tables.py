@@ -95,7 +95,8 @@ def compacted(table: pa.Table) -> pa.Table:
 def unshared(texts: pa.Array) -> pa.Array:
     """Return a text column of strings that seldom repeat, without searching for those that do."""
     indices = pa.array(np.arange(len(texts), dtype=np.int32), mask=np.asarray(texts.is_null()))
-    entries = texts.fill_null(pa.scalar("", pa.string()))
+    buffers = [None, *texts.buffers()[1:]]  # No row points to what lies under a null.
+    entries = pa.Array.from_buffers(texts.type, len(texts), buffers, offset=texts.offset)
     return pa.DictionaryArray.from_arrays(indices, entries, safe=False)
 
 

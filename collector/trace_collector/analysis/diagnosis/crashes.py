@@ -59,7 +59,7 @@ def finding(
     stream: Stream,
     error: Error | None,
     aftermath: Aftermath,
-    links: dict[str, str],
+    links: dict[str, Any],
     *,
     has_left: bool,
 ) -> Finding:

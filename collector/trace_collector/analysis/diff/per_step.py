@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trace_collector.analysis import totals
 from trace_collector.analysis.diagnosis.cohorts import MIN_STEPS, WARM_UP_STEPS
 from trace_collector.analysis.memory import highest_readings
 from trace_collector.analysis.modules import parents_of, profiled_modules
-from trace_collector.analysis.results import Page
 from trace_collector.analysis.steps import step_table
 from trace_collector.model import ranges
+from trace_collector.model.rollups import combine_totals
 from trace_collector.model.tables import (
     COLLECTIVE_CATEGORY,
+    DEVICE_CATEGORY,
     PHASES,
     STEP_CATEGORY,
     Ints,
@@ -25,6 +27,7 @@ from trace_collector.store.reading import RunView
 
 # A module's path or None, and a name.
 Amounts = dict[tuple[str | None, str], float]
+_SHOWN_ELSEWHERE = [STEP_CATEGORY, COLLECTIVE_CATEGORY, DEVICE_CATEGORY]
 _PASSES = ("forward", "backward")
 
 
@@ -46,18 +49,20 @@ class PerStep:
         partial = numbers[values(steps, "partly_detailed")]
         self.detailed_step_count = int((is_detailed & ~np.isin(numbers, partial)).sum())
         detailed = _in_steps(view, numbers, left_out=partial) if len(partial) else counted
-        self.host, self.device = self._modules(detailed)
-        self.spans = self._spans(counted)
-        self.memory = self._memory(counted, detailed)
+        by_name = totals.name_totals(counted)
+        of_detailed = by_name if detailed is counted else totals.name_totals(detailed)
+        self.host, self.device = self._modules(detailed, of_detailed)
+        self.spans = self._spans(by_name)
+        self.memory = self._memory(counted, of_detailed)
 
-    def _modules(self, view: RunView) -> tuple[ModuleTimes, ModuleTimes]:
+    def _modules(self, view: RunView, by_name: pa.Table) -> tuple[ModuleTimes, ModuleTimes]:
         host, device, count = ModuleTimes(), ModuleTimes(), max(self.detailed_step_count, 1)
         rows = [
             (row["module"], "forward", row["host_total_ns"], row["device_total_ns"])
             for row in profiled_modules(view)
         ] or [
             (row["module"], row["name"].rpartition(".")[2], row["total_ns"], row["device_total_ns"])
-            for row in totals.times_by(view, "module", None).to_pylist()
+            for row in totals.times_by(by_name, "module", None).to_pylist()
         ]
         for path, name, on_host, on_device in rows:
             if name in _PASSES:
@@ -72,23 +77,25 @@ class PerStep:
                         times.own[parent, name] -= times.total[path, name]
         return host, device
 
-    def _spans(self, view: RunView) -> Amounts:
+    def _spans(self, by_name: pa.Table) -> Amounts:
         """Self time would depend on which steps have module spans, so these are totals."""
-        rows = totals.other_spans(view, without=(STEP_CATEGORY, COLLECTIVE_CATEGORY)).to_pylist()
-        count = max(self.step_count, 1)
+        is_other = pc.field("module").is_null() & ~pc.field("category").isin(_SHOWN_ELSEWHERE)
         return {
-            (None, r["name"]): float(r["total_ns"]) / count for r in rows if r["name"] not in PHASES
+            (None, row["name"]): float(row["total_ns"]) / max(self.step_count, 1)
+            for row in combine_totals(by_name.filter(is_other), ["name"]).to_pylist()
+            if row["name"] not in PHASES
         }
 
-    def _memory(self, counted: RunView, detailed: RunView) -> Amounts:
+    def _memory(self, counted: RunView, by_name: pa.Table) -> Amounts:
         amounts: Amounts = defaultdict(float)
         for _, device, rows in highest_readings(counted):
             key = (None, f"peak on {device.partition(':')[0]}")  # Each rank has its own number.
             amounts[key] = max(amounts[key], float(values(rows, "allocated").max()))
-        for row in totals.module_memory(detailed, "kept_bytes", Page(None)).rows:
-            name = f"kept by {row.name.rpartition('.')[2]}"
-            amounts[row.module, name] += (
-                row.kept_bytes * row.calls / max(self.detailed_step_count, 1)
+        was_read = pc.field("module").is_valid() & pc.field("device").is_valid()
+        for row in combine_totals(by_name.filter(was_read), ["module", "name"]).to_pylist():
+            name = f"kept by {row['name'].rpartition('.')[2]}"
+            amounts[row["module"], name] += float(row["kept_bytes"]) / max(
+                self.detailed_step_count, 1
             )
         return amounts
 

@@ -14,7 +14,7 @@ from trace_collector.model.limits import MAX_IMPORT_BYTES, MAX_WHOLE_FILE_BYTES
 
 Chunks = Iterator[bytes]
 
-CHUNK_BYTES = 2 * 2**20
+CHUNK_BYTES = 2**20
 GZIP_MAGIC = b"\x1f\x8b"
 _GZIP = 31
 _INPUT_BYTES = 2**16  # Small, because what is not inflated yet is copied each time.
