@@ -110,7 +110,8 @@ def test_report_and_runs(programs, sink, run):
     text = tracectl(programs, "report", run, PYTHONIOENCODING="ascii").stdout
     assert "1. straggler: rank 1, forward, head, costs 25 %" in text
     assert f"{sink.url}/runs/{run}/open?start=" in text and "GOODPUT" in text
-    assert json.loads(tracectl(programs, "report", run, "--json").stdout) == diagnosis(sink, run)
+    as_json = json.loads(tracectl(programs, "report", run, "--json").stdout)
+    assert "spans" in as_json.pop("tables") and as_json == diagnosis(sink, run)
     listing = tracectl(programs, "runs", "--limit=1").stdout
     assert listing.splitlines()[1].split()[:2] == [run, "finished"]
     assert "\x1b" not in text + listing and "ünï" in listing

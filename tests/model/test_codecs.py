@@ -52,7 +52,7 @@ def test_spans_survive_the_wire_a_block_and_the_export(batches):
         return
     assert parquet.decode_spans(parquet.encode_spans(table)).to_pylist() == table.to_pylist()
 
-    writer = TraceWriter([TraceProcess(0, "rank 0", "", frozenset())], EPOCH)
+    writer = TraceWriter([TraceProcess({0: 0}, "rank 0", "", frozenset())], EPOCH)
     text = b"".join([writer.opening({}), *writer.spans(table), writer.closing()])
     events = json.loads(text, parse_float=lambda number: number.replace(".", ""))["traceEvents"]
     exported = [(int(e["ts"]) + EPOCH, int(e["dur"])) for e in events if e["ph"] == "X"]

@@ -42,6 +42,7 @@ if __name__ == "__main__":
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor in (1, 2):
         os.dup2(os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Shells ignore it in background jobs.
     os.environ.update(request["variables"])
     os.chdir(Path(request["output"]).parent)
     sys.argv = request["command"]

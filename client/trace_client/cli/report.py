@@ -33,9 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     reader = Reader(options)
+    diagnosis = {} if options.table else reader.get(run_path(options, "diagnosis"))
     run = reader.get(run_path(options))
     tables = _tables(reader, options, options.table or main_tables(run["views"]))
-    diagnosis = {} if options.table else reader.get(run_path(options, "diagnosis"))
     if options.json:
         print(json.dumps(diagnosis | {"tables": tables}))
         return 0
