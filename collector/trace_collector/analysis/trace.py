@@ -24,7 +24,9 @@ from trace_collector.model.tables import TEXT, Ints, keep, values
 from trace_collector.store.reading import RunView
 
 # With two memory readings each, these load in a browser's Perfetto with room to spare.
-DEFAULT_MAX_SPANS = 1_000_000
+_DEFAULT_MAX_SPANS = 1_000_000
+# A profiler's spans have long names and args, so there the size of the text is the limit.
+_DEFAULT_MAX_BYTES, _BYTES_PER_SPAN = 300 * 10**6, 100
 _MAX_COUNTER_SAMPLES = 1_000_000
 _THINNED_POINTS = 1000
 # Matching holds them all in memory, so a longer export has flows for its first collectives only.
@@ -51,9 +53,10 @@ class _Survey:
 
 
 class Trace:
-    def __init__(self, view: RunView, max_spans: int) -> None:
-        """`max_spans` of 0 keeps everything."""
+    def __init__(self, view: RunView, max_spans: int | None) -> None:
+        """`max_spans` of 0 keeps everything, and None what Perfetto can open."""
         self._view = view
+        self._max_spans = max_spans = _fitting(view) if max_spans is None else max_spans
         self._survey = survey = _Survey()
         self._best = np.zeros(0, np.int64)
         candidates: list[Ints] = []
@@ -133,6 +136,7 @@ class Trace:
             "run": self._view.run.id,
             "base_from_origin_ns": self.base_ns - self._view.origin_ns,
             "span_count": self.span_count,
+            "max_spans": self._max_spans,
             "omitted_spans": self.omitted_spans,
             "resolution_ns": 1 if self._is_exact else 1000,
             "omitted_marks": self._survey.record_counts[records.MARKS.name] * self._omits_marks,
@@ -179,6 +183,14 @@ class Trace:
                 if first < selection.end_ns and last >= selection.start_ns:
                     count = sum(lost for start, _, lost in gaps if first <= start <= last)
                     yield stream.number, first, last, count
+
+
+def _fitting(view: RunView) -> int:
+    text_bytes = sum(stream.details.get("text_bytes", 0) for stream in view.streams)
+    count = sum(stream.span_count for stream in view.streams)
+    return min(
+        _DEFAULT_MAX_BYTES // (_BYTES_PER_SPAN + text_bytes // (count + 1)), _DEFAULT_MAX_SPANS
+    )
 
 
 def _importance(spans: pa.Table) -> Ints:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from trace_collector.analysis.trace import DEFAULT_MAX_SPANS, Trace
+from trace_collector.analysis.trace import Trace
 from trace_collector.api.parameters import TheView
 from trace_collector.formats.compression import gzipped
 
@@ -27,9 +27,7 @@ class ChromeTrace(BaseModel):
 def get_trace(
     view: TheView,
     request: Request,
-    max_spans: Annotated[
-        int, Query(ge=0, le=2**53, description=_MAX_SPANS_HELP)
-    ] = DEFAULT_MAX_SPANS,
+    max_spans: Annotated[int | None, Query(ge=0, le=2**53, description=_MAX_SPANS_HELP)] = None,
 ) -> StreamingResponse:
     """Stream the selected spans, memory and counters as Chrome trace JSON."""
     trace = Trace(view, max_spans)

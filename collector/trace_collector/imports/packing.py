@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trace_collector.formats.files.problems import Problems
 from trace_collector.imports.job import Job
@@ -13,7 +14,7 @@ from trace_collector.imports.naming import worker_of
 from trace_collector.imports.recording import COUNTERS, Process, Recording
 from trace_collector.model import records, tables, views
 from trace_collector.model.clocks import INSTANTS
-from trace_collector.model.forest import by_lane
+from trace_collector.model.forest import by_lane, pick
 from trace_collector.model.runs import NO_RANK, Stream
 from trace_collector.model.tables import codes, values
 from trace_collector.store import blocks
@@ -80,6 +81,8 @@ class Packer:
                 stream.counter_count += len(own)
             elif kind == tables.SPANS_KIND:
                 stream.span_count += len(own)
+                known = stream.details.get("text_bytes", 0)
+                stream.details["text_bytes"] = known + _text_bytes(table, own)
                 has_module = np.asarray(table["module"].is_valid())[own].any()
                 sites = ((c, "" if has_module else None) for c in _used(table, "category", own))
                 self._views[place].update(views.views_of_spans(sites))
@@ -128,6 +131,14 @@ def _blocks(kind: str, table: pa.Table) -> Iterator[Block]:
             yield from blocks.build(tables.SPANS.empty_table(), part, nested=True)
         else:
             yield blocks.of_records(kind, part)
+
+
+def _text_bytes(spans: pa.Table, rows: Any) -> int:
+    total = 0
+    for column in ("name", "args"):
+        indices, entries = codes(spans, column)
+        total += int(pick(np.asarray(pc.binary_length(entries)), indices[rows], 0).sum())
+    return total
 
 
 def _used(table: pa.Table, column: str, rows: Any) -> list[str]:
