@@ -29,12 +29,16 @@ def stack(text: str, problems: Problems) -> str | None:
 
 def shapes(encoded: bytes) -> str:
     try:
-        value = json.loads(encoded)
+        value = json.loads(encoded, parse_float=_whole_if_so)
     except (ValueError, RecursionError):
         return "[]"
     if isinstance(value, str):
         return listed_shapes(valid_text(value))
     return valid_text(json.dumps(value or []))[:MAX_ARGS_CHARS]
+
+
+def _whole_if_so(numeral: str) -> float:
+    return int(value) if (value := float(numeral)).is_integer() else value
 
 
 def listed_shapes(text: str) -> str:

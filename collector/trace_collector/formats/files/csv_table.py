@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_LINES, _HEADER_BYTES = 20, 2**16
 _MAX_ROW_BYTES = 2**24
 _BLANKS = pa.array(["", "n/a", "na", "nan", "null", "none", "-", "#n/a"], pa.string())
+_TOTALS = ("total", "totals", "grandtotal")
 
 
 def key(heading: str) -> str:
@@ -74,6 +75,9 @@ class CsvTable:
         evened = self._evened(uneven, is_cut, problems)
         cells = [pa.array([row[i] for row in evened], pa.string()) for i in range(len(names))]
         self._table = self._data_rows(pa.concat_tables([table, pa.table(cells, names=names)]))
+        if self._ends_in_a_total():
+            problems.add(f"row{{s}} of totals in {name} {{were}} left out")
+            self._table = self._table.slice(0, len(self) - 1)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -110,7 +114,7 @@ class CsvTable:
     def _check(self, headings: tuple[str, ...], is_missing: npt.NDArray[np.bool_]) -> None:
         """A number in another notation is refused, since `1,234` has two meanings."""
         cells = self._cells(*headings).filter(is_missing)
-        if len(odd := cells.filter(pc.match_substring_regex(cells, "[0-9]"))):
+        if len(odd := cells.filter(pc.match_substring_regex(cells, r"\p{Nd}"))):
             raise InvalidInput(
                 f"{self.name} has {odd[0].as_py()[:40]!r} under {headings[0]!r}; numbers must be "
                 "written like 1234.5, as the profiler writes them"
@@ -141,6 +145,10 @@ class CsvTable:
             is_empty[rows] &= np.asarray(pc.equal(pc.utf8_trim_whitespace(column.take(rows)), ""))
             is_header[rows] &= np.asarray(pc.equal(keys, heading))
         return table.filter(~(is_empty | is_header))
+
+    def _ends_in_a_total(self) -> bool:
+        cells = (key(column[-1].as_py()) for column in self._table.columns if len(column))
+        return next(filter(None, cells), "") in _TOTALS
 
 
 def _has_any(cells: pa.Array, pattern: str) -> bool:

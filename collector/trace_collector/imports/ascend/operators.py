@@ -32,6 +32,10 @@ def parts(table: CsvTable, events: Events, steps: StepBounds) -> Iterator[Part]:
     rows = cells.usable_rows(
         table, cells.is_duration(times["host_total_ns"]), "a duration", problems
     )
+    lacks_one = ~np.logical_and.reduce(
+        [cells.is_duration(t[rows]) for t in times.values() if cells.is_duration(t).any()]
+    )
+    problems.add(f"row{{s}} of {table.name} lacked a time, which counts as 0", lacks_one.sum())
     times = {column: np.where(cells.is_duration(t), t, 0)[rows] for column, t in times.items()}
     texts = {
         "name": cells.coded(table.text("Name"), names, lambda t: spelling.name(t, problems))[rows],
