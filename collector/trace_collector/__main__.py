@@ -67,6 +67,16 @@ def _parser() -> argparse.ArgumentParser:
     _option(serve, "public_url", "TRACE_PUBLIC_URL", "for the webhook's links", type=_web_address)
     _option(
         serve,
+        "auto_capture",
+        "TRACE_AUTO_CAPTURE",
+        "profile a straggler and a healthy peer for a few steps",
+        nargs="?",
+        const=True,
+        metavar="on|off",
+        type=_switch,
+    )
+    _option(
+        serve,
         "allowed_hosts",
         "TRACE_ALLOWED_HOSTS",
         "comma-separated domain names that browsers may use when there is no token",
@@ -91,6 +101,12 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**16):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither on nor off")
+    return text.lower() in ("1", "true", "yes", "on")
 
 
 def _folder(text: str) -> Path:

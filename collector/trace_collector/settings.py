@@ -14,4 +14,5 @@ class Settings:
     perfetto_url: str = "https://ui.perfetto.dev"
     webhook_url: str | None = field(default=None, repr=False)
     public_url: str | None = None
+    auto_capture: bool = False
     allowed_hosts: tuple[str, ...] = ()

@@ -32,7 +32,7 @@ def upgrade() -> None:
         *_required(sa.Text, "run_id", "id"),
         *_required(sa.Integer, "number", "rank", "restart_count"),
         *_required(sa.Text, "source", "role", "state"),
-        *_required(sa.Boolean, "helper"),
+        *_required(sa.Boolean, "helper", "may_vanish"),
         sa.Column("host", sa.Text),
         sa.Column("worker", sa.Text),
         sa.Column("first_ns", sa.BigInteger),
@@ -92,6 +92,18 @@ def upgrade() -> None:
         sa.Column("due_ns", sa.BigInteger),
         sa.PrimaryKeyConstraint("run_id", "key"),
     )
+    op.create_table(
+        "captures",
+        *_required(sa.Text, "run_id", "id", "origin", "role"),
+        *_required(sa.BigInteger, "created_ns", "num_steps"),
+        *_required(sa.Integer, "plan_count"),
+        *_required(sa.Boolean, "awaited"),
+        *_required(sa.JSON, "options", "parts"),
+        sa.Column("first_step", sa.BigInteger),
+        sa.Column("finding", sa.Text),
+        sa.PrimaryKeyConstraint("run_id", "id"),
+    )
+    op.create_index("awaited_captures", "captures", ["run_id", "awaited"])
     op.create_table(
         "presence",
         *_required(sa.Integer, "id"),

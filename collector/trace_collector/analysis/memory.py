@@ -130,7 +130,7 @@ def thinned_readings(view: RunView, points: int) -> pa.Table | None:
         # A job that hangs lives on long after its last reading.
         if curve is None or is_coarse(*pc.min_max(curve["time_ns"]).as_py().values()):
             return curve
-    live = [stream for stream in view.streams if stream.source != "import"]
+    live = [stream for stream in view.streams if not stream.is_file]
     spans = (view if len(live) == len(view.streams) else view.only(live)).spans(
         rollups.MEMORY_COLUMNS
     )
@@ -161,7 +161,7 @@ def _stacks(view: RunView, readings: Sequence[dict[str, Any]]) -> list[list[Open
 
     first, last = int(instants.min()) - view.origin_ns, int(instants.max()) - view.origin_ns
     open_spans: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
-    around = view.again(Filters(start_ns=first, end_ns=last + 1))
+    around = view.again(Filters(start_ns=first, end_ns=last + 1, with_captures=True))
     by_number = {stream.number: stream for stream in view.streams}
     for spans in around.spans(
         ["name", "module", "category", "lane", "lane_name", "depth"], holds_a_peak

@@ -36,7 +36,12 @@ class Modules(Paged, Coverage):
 
 
 def modules(view: RunView, page: Page) -> Modules:
-    found = profiled_modules(view) or _traced_modules(view)
+    """A profile knows more than the client's spans do, so it answers wherever there is one."""
+    found = profiled_modules(view)
+    if copies := [stream for stream in view.streams if stream.is_duplicate]:
+        others = [s for s in view.streams if (s.is_file if found else s not in copies)]
+        view = view.only(others)
+    found = found or _traced_modules(view)
     found.sort(key=lambda row: [natural(part) for part in row["module"].split(".")])
     parents = parents_of({row["module"] for row in found})
     children, depths = Counter(parents.values()), dict[str | None, int]({None: -1})

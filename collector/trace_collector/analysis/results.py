@@ -17,7 +17,7 @@ class OfRank(BaseModel):
     role: str
     attempt: int
     helper: bool = Field(description="A process that works for the rank, such as a loader's worker")
-    window: int | None = Field(description="Of an import: the rank's profiling window, from 1")
+    window: int | None = Field(description="Of an import or capture: its profiling window, from 1")
 
 
 def of_rank(stream: Stream) -> dict[str, Any]:

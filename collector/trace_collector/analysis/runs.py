@@ -60,7 +60,7 @@ class RunListed(BaseModel):
     origin: datetime | None = Field(description="The instant that times in this run count from")
     rank_count: int
     attempt_count: int
-    span_count: int = Field(description="Finished spans")
+    span_count: int = Field(description="Finished spans, without those of captures")
     counter_count: int = Field(description="Counter samples")
     dropped_count: int = Field(description="Spans and samples that clients could not deliver")
 
@@ -80,7 +80,7 @@ class RunDetail(RunListed):
 
 
 def listed(run: Run, streams: Sequence[Stream]) -> RunListed:
-    origin = run.origin_ns
+    origin, streams = run.origin_ns, [stream for stream in streams if not stream.is_duplicate]
     return RunListed(
         id=run.id,
         name=run.name,
@@ -106,7 +106,7 @@ def detail(run: Run, streams: Sequence[Stream]) -> RunDetail:
         versions=said.get("versions", {}),
         warnings=_warnings(streams),
         views=_views(streams),
-        imports=imported_files(streams),
+        imports=imported_files([stream for stream in streams if stream.source == "import"]),
         ranks=[rank for rank in ranks if not rank.helper],
         helpers=[rank for rank in ranks if rank.helper],
     )
@@ -114,8 +114,11 @@ def detail(run: Run, streams: Sequence[Stream]) -> RunDetail:
 
 def _files_joined(streams: Sequence[Stream]) -> list[Stream]:
     joined: dict[object, Stream] = {}
+    ids = {stream.id for stream in streams}
     for stream in streams:
-        key = (stream.role, stream.rank) if stream.source == "import" else stream.id
+        if stream.source == "capture" and stream.worker in ids:
+            continue
+        key = (stream.role, stream.rank) if stream.is_file else stream.id
         if (first := joined.get(key)) is None:
             joined[key] = replace(stream)
             continue
@@ -131,7 +134,7 @@ def _views(streams: Sequence[Stream]) -> list[View]:
     found: set[str] = set()
     for stream in streams:
         own = set(stream.details.get("views", ()))
-        has_readings = stream.source != "import" and stream.details.get("devices")
+        has_readings = not stream.is_file and stream.details.get("devices")
         needs = {
             "trace": stream.span_count or stream.open_spans or stream.counter_count,
             "summary": stream.span_count,

@@ -35,6 +35,7 @@ class Step(OfRank):
     checkpoint_ns: int
     timed_on: TimedOn
     detailed: bool = Field(description="Whether all of the step has module spans")
+    profiled: bool = Field(description="Whether a profiler or operator markers slowed it")
 
 
 class Steps(Paged):

@@ -14,7 +14,7 @@ def processes(view: RunView, numbers: Collection[int]) -> list[Process]:
     everyone, groups = view.all_streams, defaultdict(list)
     digits = len(str(max((stream.rank for stream in everyone), default=0)))
     restarted = any(stream.attempt for stream in everyone)
-    has_windows = any((stream.window or 0) > 1 for stream in everyone)
+    has_windows = bool(view.captured) or any((stream.window or 0) > 1 for stream in everyone)
     for stream in view.streams:
         if stream.number in numbers:
             groups[

@@ -1,6 +1,7 @@
 """Puts the application together."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from importlib import metadata
 
@@ -8,6 +9,7 @@ import anyio.to_thread
 from fastapi import Depends, FastAPI
 
 from trace_collector.api import (
+    captures,
     diagnosis,
     diff,
     guard,
@@ -22,7 +24,9 @@ from trace_collector.api import (
     timing,
     trace,
 )
+from trace_collector.api.auto_capture import capture_stragglers
 from trace_collector.api.intake import Intake
+from trace_collector.api.monitor import Listener, Monitor
 from trace_collector.api.webhook import Webhook
 from trace_collector.imports.importer import Importer
 from trace_collector.imports.watcher import Watcher
@@ -47,11 +51,17 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
             if settings.logdir:
                 watcher = Watcher(settings.logdir, app.state.importer, store.watched_files)
                 stack.enter_context(contextlib.closing(watcher)).start()
+            listeners: list[Listener] = []
+            if settings.auto_capture:
+                listeners.append(functools.partial(capture_stragglers, store))
             if settings.webhook_url:
                 webhook = Webhook(
                     settings.webhook_url, settings.public_url, store, app.state.metrics
                 )
-                stack.callback(webhook.close)
+                stack.enter_context(contextlib.closing(webhook)).start()
+                listeners.append(webhook.note)
+            if listeners:
+                stack.enter_context(contextlib.closing(Monitor(store, listeners))).start()
             yield
 
     app = FastAPI(
@@ -70,6 +80,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         imports,
         runs,
         diagnosis,
+        captures,
         trace,
         timing,
         memory,

@@ -1,15 +1,26 @@
-"""The route that says why a job is slow, stuck or dead."""
+"""Routes that say why a job is slow, stuck or dead."""
 
-from fastapi import APIRouter
+from typing import Annotated
 
+from fastapi import APIRouter, Query
+
+from trace_collector.analysis import failures
 from trace_collector.analysis.diagnosis.diagnose import diagnose
 from trace_collector.analysis.diagnosis.findings import Diagnosis
-from trace_collector.api.parameters import TheView
+from trace_collector.api.parameters import ThePage, TheView
 
 router = APIRouter(tags=["diagnosis"])
+
+_Age = Annotated[int | None, Query(ge=0, description="Leaves out those from longer ago")]
 
 
 @router.get("/runs/{run_id}/diagnosis")
 def get_diagnosis(view: TheView) -> Diagnosis:
     """Return the findings, worst first, and each attempt's goodput."""
     return diagnose(view)
+
+
+@router.get("/runs/{run_id}/failures")
+def get_failures(view: TheView, page: ThePage, max_age_ns: _Age = None) -> failures.Failures:
+    """List the processes that have failed or gone silent. This is cheap enough to poll."""
+    return failures.failures(view, max_age_ns, page)

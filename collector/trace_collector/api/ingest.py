@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from trace_collector.api.intake import Intake
 from trace_collector.api.parameters import Rank, Role, RunId
 from trace_collector.formats import wire
+from trace_collector.formats.wire_captures import CaptureCommand
 from trace_collector.store.store import Store
 from trace_collector.store.writes import BatchWrite, EventsWrite
 
@@ -21,6 +22,7 @@ class BatchReceipt(BaseModel):
     received_ns: int = Field(description="On the collector's clock, since the epoch")
     replied_ns: int
     clock_error_ns: int = Field(description="How far off those two may be")
+    captures: list[CaptureCommand] = Field(description="The only commands that a client is given")
 
 
 class EventsReceipt(BaseModel):
@@ -57,7 +59,7 @@ async def post_batch(run_id: RunId, request: Request) -> BatchReceipt:
     async with intake.body(request) as body:
         received = store.database.now_ns()
         write = BatchWrite(run_id, *await intake.parse_batch(wire.parse, body))
-        was_new = await asyncio.wrap_future(store.write(write))
+        was_new, commands = await asyncio.wrap_future(store.write(write))
     request.app.state.metrics.count_batch(write, was_new, store.database.now_ns() - received)
     return BatchReceipt(
         seq=write.header.seq,
@@ -65,6 +67,7 @@ async def post_batch(run_id: RunId, request: Request) -> BatchReceipt:
         received_ns=received,
         replied_ns=store.database.now_ns(),
         clock_error_ns=store.database.clock_error_ns,
+        captures=commands,
     )
 
 
@@ -86,5 +89,5 @@ async def post_events(
         write = await intake.parse_json(
             lambda: EventsWrite.parse(run_id, role, rank, attempt, body, idempotency_key or None)
         )
-        was_new = await asyncio.wrap_future(store.write(write))
+        was_new, _ = await asyncio.wrap_future(store.write(write))
     return EventsReceipt(duplicate=not was_new, skipped=write.events.skipped)

@@ -7,19 +7,21 @@ from fastapi import APIRouter, Query
 from trace_collector.analysis import memory, totals
 from trace_collector.analysis.profiler import allocations
 from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, in_format
-from trace_collector.api.parameters import Points, ThePage, TheView
+from trace_collector.api.parameters import Points, ThePage, TheView, TheViewWithCaptures
 
 router = APIRouter(prefix="/runs/{run_id}/memory", tags=["memory"])
 
 
 @router.get("")
-def get_peaks(view: TheView, page: ThePage) -> memory.MemoryPeaks:
+def get_peaks(view: TheViewWithCaptures, page: ThePage) -> memory.MemoryPeaks:
     """Return each device's peak, and the spans that were open then."""
     return memory.peaks(view, page)
 
 
 @router.get("/curve")
-def get_curve(view: TheView, page: ThePage, points: Points = 1000) -> memory.MemoryCurves:
+def get_curve(
+    view: TheViewWithCaptures, page: ThePage, points: Points = 1000
+) -> memory.MemoryCurves:
     """Return each device's memory over time, thinned so that its peaks remain."""
     return memory.curves(view, points, page)
 
@@ -38,7 +40,7 @@ def get_modules(
 
 @router.get("/operators", response_model=allocations.OperatorMemory, responses=ALSO_CSV)
 def get_operator_memory(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     device: str | None = None,
     sort: allocations.AmountSort = "self_allocated_bytes",
@@ -51,7 +53,7 @@ def get_operator_memory(
 
 @router.get("/events", response_model=allocations.Allocations, responses=ALSO_CSV)
 def get_allocations(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     device: str | None = None,
     operator: str | None = None,
@@ -65,7 +67,7 @@ def get_allocations(
 
 
 @router.get("/components", response_model=allocations.Components, responses=ALSO_CSV)
-def get_components(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+def get_components(view: TheViewWithCaptures, page: ThePage, output: TableFormat = "json") -> Any:
     """Return the most that each component of an Ascend device reserved."""
     result = allocations.components(view, page)
     return in_format(output, result, "rows", f"{view.run.id}-components")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -54,11 +55,15 @@ def filters_named(prefix: str) -> Callable[..., Awaitable[Filters]]:
             if meant[:-1] in query:  # Ignoring it would pass all ranks off as one.
                 raise InvalidInput(f"the filter is called {meant!r}, not {meant[:-1]!r}")
         return Filters(
-            ranks=_ranges("ranks", ",".join(query.getlist(f"{prefix}ranks")) if ranks else None),
+            ranks=parse_ranges(
+                "ranks", ",".join(query.getlist(f"{prefix}ranks")) if ranks else None
+            ),
             role=role,
             attempt=attempt,
             window=window,
-            steps=_ranges("steps", ",".join(query.getlist(f"{prefix}steps")) if steps else None),
+            steps=parse_ranges(
+                "steps", ",".join(query.getlist(f"{prefix}steps")) if steps else None
+            ),
             **_time_range(start, end, last),
         )
 
@@ -76,7 +81,7 @@ def _time_range(start: str | None, end: str | None, last: str | None) -> dict[st
     return {"start_ns": start_ns, "end_ns": end_ns, "last_ns": last_ns}
 
 
-def _ranges(name: str, text: str | None) -> ranges.Ranges | None:
+def parse_ranges(name: str, text: str | None) -> ranges.Ranges | None:
     if text is None:
         return None
     found = []
@@ -124,4 +129,9 @@ def _view(run_id: RunId, filters: TheFilters, store: TheStore) -> RunView:
     return store.view(run_id, filters)
 
 
+def _view_with_captures(run_id: RunId, filters: TheFilters, store: TheStore) -> RunView:
+    return store.view(run_id, replace(filters, with_captures=True))
+
+
 TheView = Annotated[RunView, Depends(_view)]
+TheViewWithCaptures = Annotated[RunView, Depends(_view_with_captures)]

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from trace_collector.analysis import modules, tree
 from trace_collector.analysis.profiler import distributed, kernels, operators, overview
 from trace_collector.api.csv_tables import ALSO_CSV, TableFormat, in_format
-from trace_collector.api.parameters import ThePage, TheView
+from trace_collector.api.parameters import ThePage, TheViewWithCaptures
 
 router = APIRouter(prefix="/runs/{run_id}", tags=["profiler"])
 
@@ -18,14 +18,14 @@ _OperatorSort = Annotated[
 
 
 @router.get("/overview", response_model=overview.Overview, responses=ALSO_CSV)
-def get_overview(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+def get_overview(view: TheViewWithCaptures, page: ThePage, output: TableFormat = "json") -> Any:
     """Split the profiled steps by what was active, and say what may help."""
     return in_format(output, overview.overview(view, page), "steps", f"{view.run.id}-overview")
 
 
 @router.get("/operators", response_model=operators.Operators, responses=ALSO_CSV)
 def get_operators(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     group_by: operators.OperatorGrouping = "name",
     sort: _OperatorSort = None,
@@ -38,7 +38,7 @@ def get_operators(
 
 @router.get("/operators/stacks", response_model=operators.Stacks, responses=ALSO_CSV)
 def get_stacks(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     name: str | None = None,
     shapes: str | None = None,
@@ -52,7 +52,7 @@ def get_stacks(
 
 @router.get("/kernels", response_model=kernels.Kernels, responses=ALSO_CSV)
 def get_kernels(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     group_by: kernels.KernelGrouping = "name",
     sort: kernels.KernelSort = "total_ns",
@@ -65,7 +65,7 @@ def get_kernels(
 
 @router.get("/distributed", response_model=distributed.Distributed, responses=ALSO_CSV)
 def get_distributed(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     output: TableFormat = "json",
     table: Annotated[
@@ -78,14 +78,14 @@ def get_distributed(
 
 
 @router.get("/modules", response_model=modules.Modules, responses=ALSO_CSV)
-def get_modules(view: TheView, page: ThePage, output: TableFormat = "json") -> Any:
+def get_modules(view: TheViewWithCaptures, page: ThePage, output: TableFormat = "json") -> Any:
     """Add up the modules' forward calls, as a hierarchy."""
     return in_format(output, modules.modules(view, page), "rows", f"{view.run.id}-modules")
 
 
 @router.get("/tree")
 def get_tree(
-    view: TheView,
+    view: TheViewWithCaptures,
     page: ThePage,
     thread: Annotated[str | None, Query(description="The default is the one that trains")] = None,
     node: Annotated[int | None, Query(ge=0, le=2**53)] = None,

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from trace_collector.analysis.trace import Trace
-from trace_collector.api.parameters import TheView
+from trace_collector.api.parameters import TheViewWithCaptures
 from trace_collector.formats.compression import gzipped
 
 router = APIRouter(tags=["trace"])
@@ -25,7 +25,7 @@ class ChromeTrace(BaseModel):
 
 @router.get("/runs/{run_id}/trace", response_model=ChromeTrace)
 def get_trace(
-    view: TheView,
+    view: TheViewWithCaptures,
     request: Request,
     max_spans: Annotated[int | None, Query(ge=0, le=2**53, description=_MAX_SPANS_HELP)] = None,
 ) -> StreamingResponse:

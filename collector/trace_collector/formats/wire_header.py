@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field, TypeAdapter, ValidationError
 
 from trace_collector.errors import InvalidInput, TooLarge
+from trace_collector.formats.wire_captures import CaptureReport, Pace
 from trace_collector.formats.wire_reports import Clock, Error, Holder, Stall
 from trace_collector.formats.wire_types import (
     Args,
@@ -16,6 +17,7 @@ from trace_collector.formats.wire_types import (
     Name,
     Small,
     Step,
+    StreamId,
     Strict,
     Time,
 )
@@ -34,14 +36,15 @@ class Device(Strict):
 
 
 class StreamDescription(Strict):
-    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+    id: StreamId
     role: Label = ""
-    rank: Small = 0
+    rank: Small | None = 0  # None has the collector number it.
     local_rank: Small | None = None
     world_size: Small | None = None
     restart_count: Annotated[int, Field(ge=0, lt=2**30)] = 0
     helper: bool = False
     host: Label | None = None
+    address: Label | None = None
     pid: Count | None = None
     command: Annotated[list[Name], Field(max_length=256)] = []
     versions: Annotated[dict[Label, Label], Field(max_length=64)] = {}
@@ -85,6 +88,9 @@ class Header(Strict):
     stall: Stall | None = None
     error: Error | None = None
     holders: Annotated[list[Holder], Field(max_length=64)] = []
+    may_vanish: bool = False
+    pace: Pace | None = None
+    captures: Annotated[list[CaptureReport], Field(max_length=256)] = []
     open_spans: Annotated[list[OpenSpan], Field(max_length=limits.MAX_OPEN_SPANS)] = []
 
     lanes: Annotated[list[tuple[LaneNumber, Name]], Table]

@@ -76,6 +76,7 @@ class Error(Strict):
     line: Name | None = None
     memory: MemoryUse | None = None  # Given for lack of memory only.
     fatal: bool
+    method: Name | None = None  # The one that a monitor saw it leave.
 
     @computed_field  # type: ignore[prop-decorator]
     @property

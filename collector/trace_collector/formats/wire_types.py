@@ -14,6 +14,7 @@ Small = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Time = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 Step = Annotated[int, Field(ge=-1, le=limits.MAX_STEP)]
+StreamId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 LaneNumber = Annotated[int, Field(ge=0, lt=2**30)]
 
 

@@ -90,8 +90,7 @@ class Importer(Background):
             def outdated(known: list[Stream]) -> list[Stream]:
                 if earlier := _same_file(streams, known):  # Another replica was faster.
                     raise _Duplicate(earlier)
-                key = job.watch_key
-                return [s for s in known if key and s.details["file"]["watch_key"] == key]
+                return [old for old in known if _is_replaced(old, streams[0])]
 
             self._stager.publish(staging, streams, job.run_name, outdated)
         except BaseException:
@@ -122,6 +121,15 @@ class Importer(Background):
             self._is_reusable = self._worker.receive()
             raise message
         return message
+
+
+def _is_replaced(old: Stream, new: Stream) -> bool:
+    """By a log folder's newer version of the file, or by a capture that had to start over."""
+    if old.source == new.source == "capture" and old.worker == new.worker:
+        before, after = old.details["capture"], new.details["capture"]
+        return bool(before["id"] == after["id"] and before["first_step"] < after["first_step"])
+    key = new.details["file"]["watch_key"]
+    return bool(key and old.details["file"]["watch_key"] == key)
 
 
 def _same_file(new: list[Stream], known: list[Stream]) -> list[Stream]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trace_collector.formats.files.problems import Problems
+from trace_collector.formats.wire_captures import Provenance
 from trace_collector.imports.job import Job
 from trace_collector.imports.naming import worker_of
 from trace_collector.imports.recording import COUNTERS, Process, Recording
@@ -27,6 +28,8 @@ class Packer:
     def __init__(self, job: Job, recording: Recording, problems: Problems) -> None:
         self._job, self._recording, self._problems = job, recording, problems
         self.streams = [self._stream(place, p) for place, p in enumerate(recording.processes)]
+        if recording.provenance is not None:
+            _as_capture(self.streams[0], recording.provenance)
         self._views: list[set[str]] = [set() for _ in self.streams]
         self._devices: list[set[str]] = [set() for _ in self.streams]
 
@@ -116,6 +119,12 @@ class Packer:
             "capacity_bytes": next(capacities, None),
             "peak_kind": "sampled" if self._recording.format == "log_trace" else "exact",
         }
+
+
+def _as_capture(stream: Stream, said: Provenance) -> None:
+    stream.source, stream.worker = "capture", said.stream
+    stream.role, stream.rank = said.role, said.rank
+    stream.details["capture"] = {"id": said.id, "first_step": said.first_step}
 
 
 def _blocks(kind: str, table: pa.Table) -> Iterator[Block]:

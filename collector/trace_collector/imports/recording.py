@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from trace_collector.formats.wire_captures import Provenance
+
 Format = Literal["kineto", "chrome", "log_trace", "ascend", "memory_snapshot"]
 COUNTERS = "counters"
 # A kind of record, and a table of them whose `stream` is a process's place in the recording.
@@ -31,3 +33,4 @@ class Recording:
     parts: Iterator[Part]
     base_ns: int = 0  # Added to all instants.
     digest: str = ""  # Of the content, however it was compressed.
+    provenance: Provenance | None = None

@@ -43,7 +43,8 @@ NO_ROW_TOPICS = (
 )
 
 STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,15})")
-LIGHTNING_MODULE = "[pl][module]"
+# As Lightning, and a capture, mark a module's call: its class and its path.
+MODULE_LABEL = re.compile(r"(?:\[pl\])?\[module\](.*?)(?:: (.*))?", re.S)
 DATA_PARALLEL, DISTRIBUTED = "DataParallel.forward", "DistributedDataParallel.forward"
 
 _RUNTIMES = ("cuda", "mtia", "xpu", "glow", "privateuse1")
@@ -95,7 +96,7 @@ def classify(category: str, name: str) -> tuple[Kind, Topic]:
     if kind in (Kind.OPERATOR, Kind.ANNOTATION):
         if STEP_NAME.fullmatch(name):
             return Kind.STEP, Topic.NONE
-        if name.startswith(LIGHTNING_MODULE):
+        if MODULE_LABEL.fullmatch(name):
             return Kind.MODULE, Topic.NONE
         found = _HOST_TOPIC.match(name)
         return kind, Topic[found.lastgroup or ""] if found else Topic.NONE

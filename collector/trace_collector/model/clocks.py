@@ -86,13 +86,17 @@ def align(streams: Sequence[Stream]) -> None:
     """Correct each stream's first and last instant, once, as it is loaded for reading.
 
     A stream that never had a reply, as a short-lived worker, borrows from another on its host.
+    A capture has the clock of its process.
     """
     measured: defaultdict[Any, list[dict[str, Any]]] = defaultdict(list)
     for stream in streams:
         if stream.clock is not None and stream.host is not None:
             measured[stream.host].append(stream.clock)
-    for stream in streams:
-        if stream.clock is None and (near := measured.get(stream.host)):
+    processes = {stream.id: stream for stream in streams}
+    for stream in sorted(streams, key=lambda stream: stream.source == "capture"):
+        if stream.source == "capture" and stream.worker in processes:
+            stream.clock = processes[stream.worker].clock
+        elif stream.clock is None and (near := measured.get(stream.host)):
             distances = [abs(clock["at_ns"] - (stream.first_ns or 0)) for clock in near]
             stream.clock = near[distances.index(min(distances))]
         if stream.first_ns is not None and stream.last_ns is not None:

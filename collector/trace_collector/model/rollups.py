@@ -26,7 +26,7 @@ STEP_AMOUNTS = (
     "tracing_ns",
     "allocated_bytes",
 )
-_STEP_FLAGS = ("detailed", "partly_detailed")
+_STEP_FLAGS = ("detailed", "partly_detailed", "profiled")
 _STEP_ARGS = pa.schema(
     [(name, pa.bool_()) for name in _STEP_FLAGS]
     + [(name, pa.int64()) for name in (*STEP_AMOUNTS, *(f"{p}_ns" for p in tables.PHASES[:-1]))]

@@ -11,7 +11,7 @@ from trace_collector.model.tables import SPANS
 
 Status = Literal["running", "finished", "failed", "hung", "lost"]
 
-NO_RANK = -1  # Stored for a file that names none; see `windows`.
+NO_RANK = -1  # Stored for a file or process that names none; see `windows`.
 
 # Clients send a heartbeat every five seconds.
 SILENCE_NS = 22 * 10**9
@@ -38,18 +38,21 @@ class Run:
 
 @dataclass
 class Stream:
-    """One process's life in a run, the plain events posted for a rank, or an imported file."""
+    """One process's life in a run, the plain events posted for a rank, or a file: one that was
+    imported, or the profile of a capture."""
 
     id: str
     number: int
-    source: Literal["client", "events", "import"]
+    source: Literal["client", "events", "import", "capture"]
     role: str = ""
     rank: int = 0
     helper: bool = False
     host: str | None = None
-    worker: str | None = None  # What imported files of one process have in common.
+    # What imported files of one process have in common. For a capture, that process's stream.
+    worker: str | None = None
     restart_count: int = 0
     state: str = "running"
+    may_vanish: bool = False  # It is idle, and its framework ends idle workers without notice.
     first_ns: int | None = None  # These two are stored on the stream's clock; see `clocks.align`.
     last_ns: int | None = None
     heard_ns: int = 0  # This one is on the collector's.
@@ -65,6 +68,11 @@ class Stream:
     attempt: int = 0
     window: int | None = None
     status: Status = "running"
+    is_duplicate: bool = False  # A capture of steps that its process has recorded spans for too.
+
+    @property
+    def is_file(self) -> bool:
+        return self.source in ("import", "capture")
 
     @property
     def is_nested(self) -> bool:

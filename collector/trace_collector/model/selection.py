@@ -45,10 +45,16 @@ class Filters:
     end_ns: int | None = None
     last_ns: int | None = None
     streams: frozenset[int] | None = None  # By number; analyses narrow their reads with it.
+    with_captures: bool = False
 
     @property
     def has_window(self) -> bool:
         return (self.start_ns, self.end_ns, self.last_ns) != (None, None, None)
+
+    def knows(self, stream: Stream) -> bool:
+        """Captures are left out unless they are asked for, or their steps would count twice."""
+        is_asked_for = self.with_captures or self.window or stream.number in (self.streams or ())
+        return not stream.is_duplicate or bool(is_asked_for)
 
     def admits(self, stream: Stream) -> bool:
         return (

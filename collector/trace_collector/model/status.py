@@ -7,8 +7,11 @@ from trace_collector.model.attempts import number_attempts
 from trace_collector.model.clocks import align
 from trace_collector.model.hangs import find_hangs
 from trace_collector.model.runs import SILENCE_NS, Status, Stream
-from trace_collector.model.windows import number_windows, number_workers
+from trace_collector.model.windows import attach_captures, number_windows, number_workers
 from trace_collector.model.worlds import worlds
+
+_DRIVER = "driver"
+_LAST_WORDS_NS = 3 * 10**9
 
 
 def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> None:
@@ -17,6 +20,8 @@ def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> Non
     number_workers(streams)
     number_windows(streams)
     number_attempts(streams)
+    attach_captures(streams)
+    _end_idle_workers(streams, silent_before_ns)
     for stream in streams:
         stream.status = _own_status(stream, now_ns, silent_before_ns)
     if not any(stream.stall and stream.status == "running" for stream in streams):
@@ -26,6 +31,17 @@ def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> Non
             for rank in (*hang.culprits, *hang.waiters):
                 if rank in world and world[rank].status == "running":
                     world[rank].status = "hung"
+
+
+def _end_idle_workers(streams: Sequence[Stream], silent_before_ns: int) -> None:
+    """One that is silent, or not heard from since its driver ended, was not lost but let go."""
+    drivers = [stream for stream in streams if stream.role == _DRIVER and stream.source == "client"]
+    if drivers and all(driver.state != "running" for driver in drivers):
+        ended = max(driver.heard_ns for driver in drivers) + _LAST_WORDS_NS
+        silent_before_ns = max(silent_before_ns, ended)
+    for stream in streams:
+        if stream.may_vanish and stream.state == "running" and stream.heard_ns < silent_before_ns:
+            stream.state = "finished"
 
 
 def _own_status(stream: Stream, now_ns: int, silent_before_ns: int) -> Status:

@@ -1,4 +1,4 @@
-"""Ranks and profiling windows of imported streams, whatever the order in which they came."""
+"""Ranks and profiling windows of streams that are files, whatever the order in which they came."""
 
 import itertools
 import re
@@ -26,6 +26,20 @@ def number_workers(streams: Sequence[Stream]) -> None:
                 if stream.worker not in ranks:
                     ranks[stream.worker] = next(free)
                 stream.rank = ranks[stream.worker]
+
+
+def attach_captures(streams: Sequence[Stream]) -> None:
+    """A capture has its process's place. Its window is the same on all ranks, and never changes."""
+    captures = sorted((s for s in streams if s.source == "capture"), key=lambda s: s.number)
+    processes = {stream.id: stream for stream in streams} if captures else {}
+    imported = max((stream.window or 0 for stream in streams), default=0)
+    windows: dict[object, int] = {}
+    for capture in captures:
+        if (own := processes.get(capture.worker or "")) is not None:
+            capture.role, capture.rank, capture.attempt = own.role, own.rank, own.attempt
+            capture.helper, capture.is_duplicate = own.helper, own.span_count > 0
+        key = capture.details.get("capture", {}).get("id"), capture.attempt
+        capture.window = windows.setdefault(key, imported + len(windows) + 1)
 
 
 def number_windows(streams: Sequence[Stream]) -> None:

@@ -99,7 +99,8 @@ def load_streams(connection: sa.Connection, run_id: str, ids: Collection[str]) -
 
 
 def load_imported(connection: sa.Connection, run_id: str) -> list[Stream]:
-    rows = connection.execute(_SELECT_STREAMS.where(streams.c.source == "import"), {"run": run_id})
+    files = _SELECT_STREAMS.where(streams.c.source.in_(("import", "capture")))
+    rows = connection.execute(files, {"run": run_id})
     return [Stream(**row._mapping) for row in rows]
 
 

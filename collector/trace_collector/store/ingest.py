@@ -6,17 +6,19 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from trace_collector.errors import CollectorError, Unavailable
+from trace_collector.formats.wire_captures import CaptureCommand
 from trace_collector.model.clocks import corrected
 from trace_collector.model.runs import Stream
 from trace_collector.store import catalog
+from trace_collector.store.captures import Exchange
 from trace_collector.store.database import Database
 from trace_collector.store.schema import head
-from trace_collector.store.writes import Write
+from trace_collector.store.writes import BatchWrite, Write
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,14 @@ _MAX_GROUP = 512
 _LINGER_SECONDS = 0.01
 _INSERT_HEAD = head.insert()
 
-# The future says, once the commit is durable, whether the write was new.
-_Job = tuple[Write, "Future[bool]"]
+
+class Stored(NamedTuple):
+    was_new: bool
+    commands: list[CaptureCommand]
+
+
+# The future is settled once the commit is durable.
+_Job = tuple[Write, "Future[Stored]"]
 
 
 class Ingester:
@@ -37,8 +45,8 @@ class Ingester:
         self._thread = threading.Thread(target=self._run, name="ingester", daemon=True)
         self._thread.start()
 
-    def submit(self, write: Write) -> "Future[bool]":
-        result: Future[bool] = Future()
+    def submit(self, write: Write) -> "Future[Stored]":
+        result: Future[Stored] = Future()
         self._jobs.put((write, result))
         return result
 
@@ -64,7 +72,7 @@ class Ingester:
 
     def _settle(self, jobs: list[_Job]) -> None:
         try:
-            were_new = self._commit([write for write, _ in jobs])
+            outcomes = self._commit([write for write, _ in jobs])
         except Exception as error:
             if len(jobs) > 1 and not isinstance(error, Unavailable):
                 half = len(jobs) // 2  # One bad write must not fail the others.
@@ -82,10 +90,10 @@ class Ingester:
         if self._is_failing:
             self._is_failing = False
             log.info("accepting writes again")
-        for (_, result), was_new in zip(jobs, were_new, strict=True):
-            result.set_result(was_new)
+        for (_, result), outcome in zip(jobs, outcomes, strict=True):
+            result.set_result(outcome)
 
-    def _commit(self, writes: list[Write]) -> list[bool]:
+    def _commit(self, writes: list[Write]) -> list[Stored]:
         by_run = defaultdict(list)
         for write in writes:
             by_run[write.run_id].append(write)
@@ -95,14 +103,14 @@ class Ingester:
                 outcomes[run_id] = iter(self._store(connection, run_id, by_run[run_id]))
         return [next(outcomes[write.run_id]) for write in writes]
 
-    def _store(self, connection: sa.Connection, run_id: str, writes: list[Write]) -> list[bool]:
+    def _store(self, connection: sa.Connection, run_id: str, writes: list[Write]) -> list[Stored]:
         run = catalog.lock_or_create_run(self._database, connection, run_id)
         run.heard_ns = now = self._database.now_ns()
         run.published = True
         known = catalog.load_streams(connection, run_id, {write.stream_id for write in writes})
         new: dict[str, Stream] = {}
         rows: list[dict[str, Any]] = []
-        were_new = []
+        outcomes, captures = [], Exchange(connection, run_id, now)
         for write in writes:
             stream = known.get(write.stream_id) or new.get(write.stream_id)
             if stream is None:
@@ -111,9 +119,11 @@ class Ingester:
                 )
                 run.stream_count += 1
             payloads = write.apply(connection, run, stream)
-            were_new.append(payloads is not None)
+            outcomes.append(Stored(payloads is not None, []))
             if payloads is not None:
                 stream.heard_ns = now
+                if isinstance(write, BatchWrite):
+                    outcomes[-1].commands.extend(captures.hear(stream, write.header))
             for payload in payloads or ():
                 if (extent := payload.extent) is None:
                     continue
@@ -142,4 +152,5 @@ class Ingester:
             connection.execute(_INSERT_HEAD, rows)
         catalog.save_streams(connection, run_id, list(new.values()), list(known.values()))
         catalog.save_run(connection, run)
-        return were_new
+        captures.save()
+        return outcomes

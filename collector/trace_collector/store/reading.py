@@ -53,7 +53,9 @@ class RunView:
         self.filters = filters
         self.now_ns = database.now_ns()
         with database.read() as connection:
-            self.run, self.all_streams = catalog.load_run(database, connection, run_id)
+            self.run, streams = catalog.load_run(database, connection, run_id)
+            self.all_streams = [stream for stream in streams if filters.knows(stream)]
+            self.captured = [stream for stream in streams if stream.source == "capture"]
             self.selection = filters.resolve(self.run, self.all_streams)
             self._clocks = clocks_of(self.all_streams)
             self._stored = replace(self.selection, clocks=self._clocks)
@@ -66,6 +68,9 @@ class RunView:
 
     def again(self, filters: Filters) -> "RunView":
         return RunView(self._database, self.run.id, filters)
+
+    def with_captures(self) -> "RunView":
+        return self.again(replace(self.filters, with_captures=True)) if self.captured else self
 
     def only(self, streams: Sequence[Stream], **changes: Any) -> "RunView":
         """Return this view of fewer streams, with some of its filters changed."""

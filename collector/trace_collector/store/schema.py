@@ -47,7 +47,7 @@ streams = Table(
     *_key(run_id=Text, id=Text),
     *_required(Integer, "number", "rank", "restart_count"),
     *_required(Text, "source", "role", "state"),
-    *_required(Boolean, "helper"),
+    *_required(Boolean, "helper", "may_vanish"),
     Column("host", Text),
     Column("worker", Text),
     Column("first_ns", BigInteger),
@@ -112,6 +112,21 @@ notifications = Table(
     *_required(JSON, "body"),
     *_required(Integer, "tries"),
     Column("due_ns", BigInteger),
+)
+
+# `awaited` says that some rank has yet to be told. `parts` has each rank's state.
+captures = Table(
+    "captures",
+    metadata,
+    *_key(run_id=Text, id=Text),
+    *_required(Text, "origin", "role"),
+    *_required(BigInteger, "created_ns", "num_steps"),
+    *_required(Integer, "plan_count"),
+    *_required(Boolean, "awaited"),
+    *_required(JSON, "options", "parts"),
+    Column("first_step", BigInteger),
+    Column("finding", Text),
+    Index("awaited_captures", "run_id", "awaited"),
 )
 
 # One row, for all replicas: since when some collector has been listening without a gap.

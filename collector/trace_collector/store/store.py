@@ -5,8 +5,9 @@ from concurrent.futures import Future
 from trace_collector.model.runs import Run, Stream
 from trace_collector.model.selection import Filters
 from trace_collector.store import catalog
+from trace_collector.store.captures import Captures
 from trace_collector.store.database import Database
-from trace_collector.store.ingest import Ingester
+from trace_collector.store.ingest import Ingester, Stored
 from trace_collector.store.migrate import migrate
 from trace_collector.store.notifications import Notifications
 from trace_collector.store.presence import Presence
@@ -30,6 +31,7 @@ class Store:
             raise
         self.sealer = Sealer(self.database)
         self.notifications = Notifications(self.database)
+        self.captures = Captures(self.database)
         self.stager = Stager(self.database)
         self.watched_files = WatchedFiles(self.database)
         self._presence = Presence(self.database)
@@ -39,8 +41,8 @@ class Store:
         self.sealer.start()
         self._presence.start()
 
-    def write(self, write: Write) -> "Future[bool]":
-        """The future says, once the write is durable, whether it was new."""
+    def write(self, write: Write) -> "Future[Stored]":
+        """The future is settled once the write is durable."""
         return self._ingester.submit(write)
 
     def view(self, run_id: str, filters: Filters) -> RunView:

@@ -15,7 +15,7 @@ from trace_collector.formats.wire import Payload
 from trace_collector.formats.wire_header import Header, OpenSpan, StreamDescription
 from trace_collector.model import limits, ranges
 from trace_collector.model.pairing import Mark, pair
-from trace_collector.model.runs import Run, Stream
+from trace_collector.model.runs import NO_RANK, Run, Stream
 from trace_collector.store.schema import idempotency_keys
 
 _MAX_RUN_TAGS = 256
@@ -74,9 +74,11 @@ class BatchWrite:
 
     def _place(self, stream: Stream) -> None:
         said = self.description
-        stream.role, stream.rank, stream.helper = said.role, said.rank, said.helper
+        stream.role, stream.helper = said.role, said.helper
+        stream.rank = NO_RANK if said.rank is None else said.rank
+        stream.worker = str(stream.number)  # Processes with no rank are numbered as they came.
         stream.host, stream.restart_count = said.host, said.restart_count
-        stream.details |= said.model_dump(include={"pid", "local_rank", "world_size"})
+        stream.details |= said.model_dump(include={"address", "pid", "local_rank", "world_size"})
 
     def _note_stall(self, stream: Stream) -> None:
         said, offset, details = self.header.stall, self.header.epoch_offset_ns, stream.details
@@ -98,7 +100,7 @@ class BatchWrite:
         header, said, offset = self.header, self.description, self.header.epoch_offset_ns
         self._place(stream)
         self._note_stall(stream)
-        stream.state = header.state
+        stream.state, stream.may_vanish = header.state, header.may_vanish
         stream.clock = _since_epoch(header.clock, offset, "at_ns") if header.clock else None
         stream.open_spans = [_open_span(span, offset) for span in header.open_spans]
         stream.dropped_count = sum(count for _, _, count in header.gaps)

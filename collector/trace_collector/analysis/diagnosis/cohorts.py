@@ -114,7 +114,7 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
     needed = max(max(map(len, steps.values())) // 4, MIN_STEPS)
     enough = [stream for stream in streams if len(steps[stream.rank]) >= needed]
     # Many kinds of file have no steps, and never will.
-    stepping = [s for s in streams if s.source != "import" or len(case.steps_of(s))]
+    stepping = [s for s in streams if not s.is_file or len(case.steps_of(s))]
     if few := [stream.rank for stream in stepping if len(steps[stream.rank]) < needed]:
         _note_too_few(case, few, streams[0])
     if not enough:
@@ -123,7 +123,7 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
     habits = _Habits(case, enough, common)
     for ranks in habits.waiting_for_each_other():
         members_ = [stream for stream in enough if stream.rank in ranks]
-        shared = _common_steps([steps[stream.rank] for stream in members_])
+        shared = _comparable_steps(case, members_, [steps[stream.rank] for stream in members_])
         if len(shared) < MIN_STEPS:
             _note_too_few(case, sorted(ranks), streams[0])
             continue
@@ -161,6 +161,24 @@ def _after_warm_up(steps: pa.Table, stream: Stream) -> pa.Table:
     is_latest = np.append(numbers[1:] != numbers[:-1], True)[: len(numbers)]
     is_latest[np.argsort(values(steps, "start_ns"))[: _warm_up_steps(stream)]] = False
     return steps.filter(is_latest)
+
+
+def _comparable_steps(case: Case, streams: list[Stream], steps: list[pa.Table]) -> Ints:
+    """A profiler slows its rank, and so all who wait for that one. Only where it is on for all
+    ranks in most steps is that the job's usual state."""
+    common = _common_steps(steps)
+    profiled = np.sum(
+        [np.isin(common, values(each, "step")[values(each, "profiled")]) for each in steps], axis=0
+    )
+    is_everywhere = profiled == len(steps)
+    is_kept = is_everywhere if 2 * is_everywhere.sum() > len(common) else profiled == 0
+    if left_out := int((~is_kept).sum()):
+        who = wording.ranks((s.rank for s in streams), streams[0].role) + case.in_attempt(
+            streams[0]
+        )
+        case.note(f"Profiling keeps {left_out:,} of the steps of {who} from being compared.")
+    kept: Ints = common[is_kept]
+    return kept
 
 
 def _common_steps(steps: list[pa.Table]) -> Ints:

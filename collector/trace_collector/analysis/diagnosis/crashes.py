@@ -27,6 +27,7 @@ class Error:
     line: str | None
     memory: dict[str, Any] | None
     fatal: bool
+    method: str | None
     is_timeout: bool
     is_from_peer: bool
 

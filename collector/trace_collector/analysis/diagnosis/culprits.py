@@ -115,7 +115,7 @@ def _self_times(case: Case, cohort: Cohort, cells: Mask, phase: str) -> dict[_Si
         steps=ranges.merged((step, step) for _, step in chosen),
     )
     # The user's own spans have no device time.
-    is_live = cohort.streams[0].source != "import"
+    is_live = not cohort.streams[0].is_file
     on_device = cohort.timed_on == "device" and phase != "other" and is_live
     places = {cell: place for place, cell in enumerate(chosen)}
     times: defaultdict[_Site, list[int]] = defaultdict(lambda: [0] * len(chosen))

@@ -24,10 +24,30 @@ WARNING_COST = 0.10
 Pattern = Literal["constant", "occasional", "rotating"]
 
 
+class OperatorDifference(BaseModel):
+    """Means per step."""
+
+    name: str
+    timed_on: TimedOn
+    extra_ns: int
+    self_ns: int
+    peer_self_ns: int
+    calls: float
+    peer_calls: float
+
+
+class OperatorEvidence(BaseModel):
+    window: int = Field(description="That of the capture")
+    rank: int
+    peer_rank: int
+    rows: list[OperatorDifference] = Field(description="Those that take longer, the worst first")
+
+
 class StragglerEvidence(BaseModel):
     pattern: Pattern
     hosts: list[str]
     peer_count: int
+    peer_ranks: list[int] = Field(description="The first few that keep pace")
     first_step: int
     last_step: int
     slow_step_count: int
@@ -36,6 +56,7 @@ class StragglerEvidence(BaseModel):
     mean_step_ns: int
     replayed_step_ns: int = Field(description="The mean step, had it kept its peers' pace")
     timed_on: TimedOn
+    operators: OperatorEvidence | None = Field(description="If a capture has it and a peer")
 
 
 class OpenSpan(BaseModel):

@@ -17,7 +17,7 @@ def attempts(case: Case) -> list[Attempt]:
     shows only a moment of a job, so it has no goodput."""
     by_attempt: defaultdict[int, list[Stream]] = defaultdict(list)
     for stream in case.view.streams:
-        if stream.source != "import" and not stream.helper and stream.first_ns is not None:
+        if not stream.is_file and not stream.helper and stream.first_ns is not None:
             by_attempt[stream.attempt].append(stream)
     found: list[Attempt] = []
     resumed_at = np.inf

@@ -37,7 +37,8 @@ def find(case: Case, world: dict[int, Stream]) -> Iterator[Finding]:
 def _growth(case: Case, stream: Stream) -> _Growth | None:
     """Warm-up levels off. A leak lifts the floor of every part of the run, the last one too."""
     table = case.steps_of(stream).slice(_WARM_UP_STEPS)
-    table = table.filter(values(table, "allocated_bytes") > 0)
+    # A profiler's memory grows for as long as it is on.
+    table = table.filter((values(table, "allocated_bytes") > 0) & ~values(table, "profiled"))
     steps, allocated = values(table, "step"), values(table, "allocated_bytes")
     least_bytes, least_share = _MIN_GROWTH[device_of(stream).get("source", "process")]
     for first in (len(steps) // 8, len(steps) // 2):

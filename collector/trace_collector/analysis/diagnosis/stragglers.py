@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trace_collector.analysis.diagnosis import culprits, wording
+from trace_collector.analysis.diagnosis import culprits, operator_differences, wording
 from trace_collector.analysis.diagnosis.case import Case, hosts_of
 from trace_collector.analysis.diagnosis.cohorts import MIN_STEPS, Cohort
 from trace_collector.analysis.diagnosis.findings import WARNING_COST, Finding, StragglerEvidence
@@ -15,6 +15,7 @@ from trace_collector.model.tables import Mask
 
 _STARVED_SHARE, _FAST_SHARE = 0.15, 0.25
 _MAX_LOCATED_APART = 4
+_MAX_PEERS_NAMED = 8
 
 
 def find(case: Case, cohort: Cohort) -> Iterator[Finding]:
@@ -72,18 +73,23 @@ def _finding(
     if not peers.stands_out(suspects, culprit.ratio):
         return
     guilty = [peers.streams[suspect.column] for suspect in suspects]
+    ever_slow, extra_ns = slow | also_slow, round(peers.mean_extra(suspects))
+    healthy = [cohort.streams[each] for each in peers.columns if not ever_slow[:, each].any()]
+    first_step = int(cohort.steps[rows[0]])
     evidence = StragglerEvidence(
         pattern=pattern,
         hosts=hosts_of(guilty),
         peer_count=len(peers.columns) - len(guilty),
-        first_step=int(cohort.steps[rows[0]]),
+        peer_ranks=[stream.rank for stream in healthy[:_MAX_PEERS_NAMED]],
+        first_step=first_step,
         last_step=int(cohort.steps[rows[-1]]),
         slow_step_count=len(rows),
         compared_step_count=int(cohort.is_ordinary.sum()),
-        extra_ns=round(peers.mean_extra(suspects)),
+        extra_ns=extra_ns,
         mean_step_ns=round(cohort.step_ns.mean()),
         replayed_step_ns=round(cohort.step_ns.mean() * (1 - cost)),
         timed_on=cohort.timed_on,
+        operators=operator_differences.compare(case, guilty, healthy, first_step, extra_ns),
     )
     detailed = np.flatnonzero((slow & (cohort["detailed"] > 0)).any(axis=1))
     example = int((detailed if len(detailed) else rows)[-1])
@@ -120,11 +126,14 @@ def _message(
         "occasional": share,
         "rotating": share,
     }[evidence.pattern]
-    return (
+    message = (
         f"{wording.subject(ranks, role, *verbs)} {wording.duration(evidence.extra_ns)} longer than "
         f"{'its' if len(ranks) == 1 else 'their'} peers in {when} ({evidence.pattern}), in "
         f"{culprit.text}. That costs {wording.percent(cost)} of the time."
     )
+    if evidence.operators is not None:
+        message += f" {operator_differences.in_words(evidence.operators, evidence.extra_ns)}"
+    return message
 
 
 def _note_starvation(case: Case, cohort: Cohort) -> None:

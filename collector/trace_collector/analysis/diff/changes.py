@@ -78,7 +78,7 @@ def diff(base: RunView, other: RunView, node: str, page: Page) -> Diff:
         modules_timed_on="device" if on_device else "host",
         spans=[TimeChange(**row) for row in _changes(before.spans, after.spans, "ns", page)],
         memory=[MemoryChange(**r) for r in _changes(*_comparable(before, after), "bytes", page)],
-        tree=calls.compare(base, other, node, page),
+        tree=calls.compare(base.with_captures(), other.with_captures(), node, page),
     )
 
 

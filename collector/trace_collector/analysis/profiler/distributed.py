@@ -93,7 +93,7 @@ def _messages(view: RunView) -> pa.Table:
     """Add the `shortest` time of any rank, whichever ranks and times are asked for."""
     asked = view.filters
     everyone = view.again(
-        Filters(role=asked.role, attempt=asked.attempt, window=asked.window, steps=asked.steps)
+        Filters(None, asked.role, asked.attempt, asked.window, asked.steps, with_captures=True)
     )
     messages = everyone.whole_records(records.COMMUNICATION)
     eras = {s.number: (s.role, s.attempt, s.window) for s in everyone.streams}

@@ -18,7 +18,9 @@ from trace_collector.formats.files.problems import DAMAGED, Problems
 from trace_collector.model.limits import MAX_IMPORT_EVENT_BYTES
 
 _FIELD = re.compile(
-    rb'"(traceEvents|baseTimeNanoseconds|distributedInfo|deviceProperties|host_name)"\s*:\s*'
+    rb'"(traceEvents|baseTimeNanoseconds|distributedInfo|deviceProperties|host_name'
+    rb'|traceCollector)"'
+    rb"\s*:\s*"
 )
 _BETWEEN_EVENTS = re.compile(rb'\}\s*(,?)\s*(?=\{\s*")')
 _EVENT_END = re.compile(rb"\}(?=[\s,]*(?:[{\]]|\Z))")

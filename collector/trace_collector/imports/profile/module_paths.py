@@ -4,7 +4,7 @@ import numpy as np
 
 from trace_collector.imports.names import Names
 from trace_collector.imports.scratch import Columns
-from trace_collector.imports.vocabulary import LIGHTNING_MODULE, Kind
+from trace_collector.imports.vocabulary import MODULE_LABEL, Kind
 from trace_collector.model import forest
 from trace_collector.model.forest import NONE, each_row, pick
 from trace_collector.model.limits import MAX_NAME_CHARS
@@ -14,9 +14,9 @@ def name_modules(nodes: Columns, names: Names) -> None:
     """Give module calls a `module` and a plain name, and every node its `enclosing` module call."""
     kind, name, parent = nodes["kind"].copy(), nodes["name"].copy(), nodes["parent"]
     rows = np.flatnonzero(kind == Kind.MODULE)
-    is_lightning = names.each(name[rows], lambda text: text.startswith(LIGHTNING_MODULE))
-    if is_lightning.any():  # With stacks on, each module would be there twice.
-        kind[rows[~is_lightning]], rows = Kind.FRAME, rows[is_lightning]
+    is_labelled = names.each(name[rows], lambda text: bool(MODULE_LABEL.fullmatch(text)))
+    if is_labelled.any():  # With stacks on, each module would be there twice.
+        kind[rows[~is_labelled]], rows = Kind.FRAME, rows[is_labelled]
     enclosing = pick(forest.nearest(parent, kind == Kind.MODULE), parent)
     module = np.full(len(nodes), NONE, np.int32)
     known: dict[tuple[int, int], tuple[int, int]] = {}
@@ -36,8 +36,7 @@ def name_modules(nodes: Columns, names: Names) -> None:
 
 
 def _label_and_path(name: str, outer_path: str | None) -> tuple[str, str]:
-    if name.startswith(LIGHTNING_MODULE):
-        kind, _, path = name.removeprefix(LIGHTNING_MODULE).partition(": ")
-        return kind.rpartition(".")[2], path
+    if found := MODULE_LABEL.fullmatch(name):
+        return found[1].rpartition(".")[2], found[2] or ""
     label = name.removeprefix("nn.Module: ")
     return label, label if outer_path is None else f"{outer_path}.{label}"

@@ -1,5 +1,7 @@
 """Rebuilds call stacks from Python frames, which current profilers record in their place."""
 
+import re
+
 import numpy as np
 
 from trace_collector.imports.names import Names
@@ -9,6 +11,9 @@ from trace_collector.imports.scratch import Columns
 from trace_collector.model.forest import NONE, Rows, each_row, pick
 
 _MAX_FRAMES = 128
+# Built-in functions' frames hold addresses, and the client's wrappers come and go with the level of
+# detail. Either would make equal stacks differ.
+_NOISE = re.compile(r"<built-in|(^|/)trace_client/")
 
 
 class Stacks:
@@ -16,8 +21,7 @@ class Stacks:
         """Give `nodes`, which are nested by time, the `frames` that were open at their start."""
         self._names = names = activities.names
         self._paths = Names()  # Each is an outer path and a frame's name.
-        # Those of built-in functions hold addresses, which would make every stack differ.
-        is_python = names.each(activities.frames["name"], lambda name: "<built-in" not in name)
+        is_python = names.each(activities.frames["name"], lambda name: not _NOISE.search(name))
         frames = in_nesting_order(activities.frames, np.flatnonzero(is_python))
         innermost = np.full(len(nodes), NONE, np.int32)
         if len(frames):

@@ -11,6 +11,7 @@ from trace_collector.formats.files.problems import Problems, sentences
 from trace_collector.imports.events import Events
 from trace_collector.imports.pairs import close_spans
 from trace_collector.imports.profile.derive import Profile
+from trace_collector.imports.provenance import live_steps, provenance_of
 from trace_collector.imports.recording import Process, Recording
 from trace_collector.imports.source import Source
 from trace_collector.imports.timeline import Timeline
@@ -31,8 +32,13 @@ def read(source: Source, problems: Problems, *, is_bare: bool) -> Recording:
     if len(processes) == 1:
         _describe(processes[0], fields)
     base = _base_ns(fields, events)
-    if len(processes) == 1 and not events.activities.is_empty:
-        return Recording("kineto", processes, Profile(events, processes[0]).parts(), base)
+    provenance = provenance_of(fields.get("traceCollector"), events, base)
+    if len(processes) == 1 and (provenance or not events.activities.is_empty):
+        profile = Profile(events, processes[0])
+        if provenance is not None:
+            base += provenance.clock_shift_ns
+            profile.host_steps = live_steps(provenance, events, base) or profile.host_steps
+        return Recording("kineto", processes, profile.parts(), base, provenance=provenance)
     problems.add(
         "file{s} with several ranks got no profiler views; export each rank by itself for those",
         not events.activities.is_empty,

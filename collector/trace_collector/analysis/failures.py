@@ -1,0 +1,53 @@
+"""The processes of a run that have failed, in the order in which they did, whatever their role."""
+
+from pydantic import Field
+
+from trace_collector.analysis.diagnosis.case import last_heard
+from trace_collector.analysis.diagnosis.crashes import error_of
+from trace_collector.analysis.results import OfRank, Page, Paged, of_rank
+from trace_collector.model.runs import Stream
+from trace_collector.store.reading import RunView
+
+
+class Failure(OfRank):
+    host: str | None
+    address: str | None = Field(description="The node's address in its cluster, if it has one")
+    pid: int | None
+    time_ns: int
+    method: str | None = Field(description="The name that was given to `monitor_error`")
+    error: str = Field(description="The exception's type and first line, or what else happened")
+    traceback: str | None
+
+
+class Failures(Paged):
+    failures: list[Failure] = Field(description="The first comes first")
+
+
+def failures(view: RunView, max_age_ns: int | None, page: Page) -> Failures:
+    found = [_failure(view, s) for s in view.streams if s.status in ("failed", "lost")]
+    start, end = view.selection.start_ns - view.origin_ns, view.selection.end_ns - view.origin_ns
+    if max_age_ns is not None:
+        start = max(start, view.now_ns - max_age_ns - view.origin_ns)
+    found = sorted((f for f in found if start <= f.time_ns < end), key=lambda f: f.time_ns)
+    return Failures(failures=list(page.of(found)), total=len(found))
+
+
+def _failure(view: RunView, stream: Stream) -> Failure:
+    error = error_of(stream)
+    if error is not None and error.fatal:
+        time_ns, summary = error.time_ns, error.summary
+        traceback = error.traceback or "\n".join([*error.stack, summary])
+    else:
+        how = {"running": "went silent", "terminated": "was ended by SIGTERM"}
+        summary = f"The process {how.get(stream.state, 'exited with an error')}"
+        time_ns, traceback = last_heard(stream), None
+    return Failure(
+        **of_rank(stream),
+        host=stream.host,
+        address=stream.details.get("address"),
+        pid=stream.details.get("pid"),
+        time_ns=time_ns - view.origin_ns,
+        method=error.method if error else None,
+        error=summary,
+        traceback=traceback,
+    )

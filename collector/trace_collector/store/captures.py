@@ -1,0 +1,127 @@
+"""Captures as rows: asked for by users, and moved along by the ranks' batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import sqlalchemy as sa
+
+from trace_collector.errors import NotFound
+from trace_collector.formats.wire_captures import CaptureCommand, CaptureReport, Pace
+from trace_collector.formats.wire_header import Header
+from trace_collector.model.captures import Capture, Part
+from trace_collector.model.runs import Stream
+from trace_collector.store import catalog
+from trace_collector.store.database import Database
+from trace_collector.store.schema import captures
+
+_OF_RUN = sa.select(captures).where(captures.c.run_id == sa.bindparam("run"))
+_AWAITED = _OF_RUN.where(captures.c.awaited)
+
+
+class Captures:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def of_run(self, run_id: str) -> list[Capture]:
+        """Newest first."""
+        with self._database.read() as connection:
+            return _all(connection, run_id)
+
+    def add(self, run_id: str, make: Callable[[list[Capture]], Capture | None]) -> Capture | None:
+        """`make` sees the run's other captures under its lock, so replicas cannot both add one."""
+        with self._database.write() as connection:
+            if catalog.lock_run(connection, run_id) is None:
+                raise NotFound(f"run {run_id!r} has been deleted")
+            if (capture := make(_all(connection, run_id))) is not None:
+                connection.execute(captures.insert(), _row(run_id, capture))
+        return capture
+
+
+class Exchange:
+    """What the batches of one commit report of a run's captures, and the commands that they get."""
+
+    def __init__(self, connection: sa.Connection, run_id: str, now_ns: int) -> None:
+        self._connection, self._run_id, self._now_ns = connection, run_id, now_ns
+        self._stored: dict[str, dict[str, Any]] = {}
+        self._known: dict[str, Capture] = {}
+        self._load(_AWAITED)
+
+    def hear(self, stream: Stream, header: Header) -> list[CaptureCommand]:
+        for report in header.captures:
+            self._note(stream, report)
+        if header.pace is None or header.state != "running":
+            return []
+        return self._commands(stream, header.pace)
+
+    def save(self) -> None:
+        for capture in self._known.values():
+            row = _row(self._run_id, capture)
+            if capture.id not in self._stored:
+                self._connection.execute(captures.insert(), row)
+            elif row != self._stored[capture.id]:
+                same = captures.update().filter_by(run_id=self._run_id, id=capture.id)
+                self._connection.execute(same.values(row))
+
+    def _load(self, query: sa.Select[Any]) -> None:
+        for capture in _decoded(self._connection.execute(query, {"run": self._run_id}).all()):
+            self._known[capture.id] = capture
+            self._stored[capture.id] = _row(self._run_id, capture)
+            capture.expire(self._now_ns)
+
+    def _note(self, stream: Stream, report: CaptureReport) -> None:
+        if report.id not in self._known:
+            self._load(_OF_RUN.where(captures.c.id == report.id))
+        if report.by_job and report.id not in self._known:
+            self._known[report.id] = Capture(
+                *(report.id, "job", stream.role, self._now_ns, report.num_steps),
+                options=report.options.model_dump(),
+                first_step=report.first_step,
+            )
+        if (capture := self._known.get(report.id)) is None:
+            return
+        part = capture.part_of(stream)
+        if capture.origin == "job" and part is None:
+            capture.parts.append(part := Part(stream.rank, stream.id, "scheduled"))
+        if part is None or (capture.origin != "job" and report.first_step != capture.first_step):
+            return
+        if report.state != "missed":
+            part.advance(report.state, report.reason)
+        elif capture.origin == "job":
+            part.advance("failed", report.reason)
+        else:
+            capture.start_over(part)
+
+    def _commands(self, stream: Stream, pace: Pace) -> list[CaptureCommand]:
+        commands = []
+        for capture in self._known.values():
+            part = capture.part_of(stream) if capture.is_awaited else None
+            if part is None or part.state != "requested":
+                continue
+            if capture.first_step is None:
+                ends = (
+                    other.first_step + other.num_steps
+                    for other in self._known.values()
+                    if other.first_step is not None and other.is_awaited
+                )
+                capture.plan(pace.step, pace.step_ns, max([pace.booked_until, *ends]))
+            commands.append(CaptureCommand.model_validate(capture, from_attributes=True))
+        return commands
+
+
+def _all(connection: sa.Connection, run_id: str) -> list[Capture]:
+    query = _OF_RUN.order_by(captures.c.created_ns.desc(), captures.c.id)
+    return _decoded(connection.execute(query, {"run": run_id}).all())
+
+
+def _row(run_id: str, capture: Capture) -> dict[str, Any]:
+    return asdict(capture) | {"run_id": run_id, "awaited": capture.is_awaited}
+
+
+def _decoded(rows: Sequence[sa.Row[Any]]) -> list[Capture]:
+    found = []
+    for row in rows:
+        fields = {k: v for k, v in row._mapping.items() if k not in ("run_id", "awaited")}
+        fields["parts"] = [Part(**part) for part in row.parts]
+        found.append(Capture(**fields))
+    return found
