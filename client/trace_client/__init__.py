@@ -1,10 +1,11 @@
 """Records what a PyTorch job does and ships it to a Trace Collector.
 
 Set ``TRACE_COLLECTOR_URL`` to switch tracing on. Without it every call does nothing.
-Only the names in ``__all__`` here and in ``trace_client.compat`` are public.
+Only the names in ``__all__`` are public: here, in ``compat``, ``lightning`` and ``transformers``.
 """
 
-from trace_client.calls import counter, set_layout, set_step, step, watch
+from trace_client.calls import counter, set_layout, set_step, step, trace_ops, watch
+from trace_client.captures.handler import upload_profile
 from trace_client.session import flush, run
 from trace_client.spans import begin, end, span
 
@@ -18,5 +19,7 @@ __all__ = [
     "set_step",
     "span",
     "step",
+    "trace_ops",
+    "upload_profile",
     "watch",
 ]

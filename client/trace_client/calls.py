@@ -14,6 +14,7 @@ from trace_client.messages import describe, warn_once
 from trace_client.values import text
 
 if TYPE_CHECKING:
+    from trace_client.ops.switch import OpTracing
     from trace_client.probes.watching import Watch
 
 
@@ -80,6 +81,16 @@ def watch(model: Any = None, optimizer: Any = None) -> Watch:
     from trace_client.probes import watching
 
     return watching.watch(_as_list(model), _as_list(optimizer))
+
+
+def trace_ops() -> OpTracing:
+    """From now on, record every call of torch with its arguments and call site.
+
+    Call `detach()` on the result, or use it in a `with` block, to stop.
+    """
+    from trace_client.ops import switch
+
+    return switch.switch_on()
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -12,28 +12,35 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def decorate(function: Function, context: AbstractContextManager[None]) -> Function:
+    return decorate_each_call(function, lambda _: context)
+
+
+def decorate_each_call(
+    function: Function, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]]
+) -> Function:
+    """`around` makes the context from the call's positional arguments."""
     if isinstance(function, staticmethod | classmethod):
-        return cast(Function, type(function)(decorate(function.__func__, context)))
+        return cast(Function, type(function)(decorate_each_call(function.__func__, around)))
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return function(*args, **kwargs)
-        with context:
+        with around(args):
             return function(*args, **kwargs)
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         if is_compiling():
             return (yield from function(*args, **kwargs))
-        with context:
+        with around(args):
             return (yield from function(*args, **kwargs))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        with context:
+        with around(args):
             return await function(*args, **kwargs)
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         # `yield from` does not exist here, so sends, throws and closing are passed on by hand.
-        with context:
+        with around(args):
             inner = function(*args, **kwargs)
             resume = inner.asend(None)
             while True:

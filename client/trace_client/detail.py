@@ -82,6 +82,15 @@ class DetailBudget:
             self._since_memory_ns = 0
         return self.detailed != was_detailed or self._steps_done == self._starts_until
 
+    def pass_over(self, step: int) -> bool:
+        """Choose the detail of `step` after one that was profiled, and so teaches nothing."""
+        was_detailed, self._model_calls = self.detailed, 0
+        self._at_last_choice = (self._steps_done, self.phase_cost_ns, self.detail_cost_ns)
+        if self._automatic:
+            self.detailed = not step % self.stride or self._steps_done < ALWAYS_DETAILED_STEPS
+        self.reads_memory = self.reads_memory or self.detailed
+        return self.detailed != was_detailed
+
     def note_model_call(self) -> bool:
         """Return whether this call ends the detail of the current step."""
         self._model_calls += 1

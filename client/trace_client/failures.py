@@ -43,17 +43,17 @@ def note(recorder: Recorder, error: BaseException, site: Site | None = None) -> 
             recorder.error = Noted(_identity(error), _report(recorder, error, site))
 
 
-def note_fatal(recorder: Recorder, error: BaseException | None) -> None:
+def note_fatal(recorder: Recorder, error: BaseException | None, method: str | None = None) -> None:
     """`error` ends the process or the run. If it is unknown, the last one seen is taken for it."""
     if isinstance(error, SystemExit):  # As where `torch.multiprocessing` has caught the cause.
         error = error.__context__
     if error is not None:
-        if not isinstance(error, Exception):
+        if not (isinstance(error, Exception) or recorder.has_failed):
             recorder.error = None
         note(recorder, error)
-    if (noted := recorder.error) is None:
+    if (noted := recorder.error) is None or recorder.has_failed:
         return
-    report = noted.report | {"fatal": True}
+    report = noted.report | {"fatal": True, "method": method}
     if error is not None:
         with contextlib.suppress(Exception):
             whole = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK_CHARS:]

@@ -9,10 +9,11 @@ import secrets
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trace_client import launchers, process_group
+from trace_client import launchers, process_group, ray_process
 from trace_client.launchers import Placement
 from trace_client.messages import describe, warn_once
 from trace_client.settings import Settings, valid_run_id
@@ -41,7 +42,8 @@ class Identity:
         self._store: Any = None
         self._store_lock = threading.Lock()
         self._group_placement: Placement | None = None
-        self._env_placement = launchers.placement(os.environ)
+        self.ray = in_ray()
+        self._env_placement = launchers.placement(_own_environment(self.ray))
         self.restart_count = launchers.restart_count(os.environ)
         self.saw_group = False
 
@@ -131,6 +133,8 @@ class Identity:
         return self._parent.run_id if self._parent and not ordinal else None
 
     def _launcher_id(self, ordinal: int) -> str | None:
+        if self.ray is not None:  # Actors cannot know of a `run` block around the driver's work.
+            return f"{self.ray.run_id}.{ordinal}" if ordinal > 1 else self.ray.run_id
         job = launchers.job_id(os.environ)
         if ordinal and self._is_child:
             return None  # Each child of a sweep opens a run of its own.
@@ -157,6 +161,21 @@ def note_fork() -> None:
     """In a forked child, remember that the process group is the parent's."""
     global _group_before_fork
     _group_before_fork = process_group.default_group()
+
+
+def in_ray() -> ray_process.RayProcess | None:
+    """A rank that another launcher started is no driver, though it may use Ray for its data."""
+    if _is_multiprocessing_child() or inherited() or (found := ray_process.current()) is None:
+        return None
+    placement = launchers.placement(os.environ)
+    return found if found.is_worker or placement is None or placement.world_size == 1 else None
+
+
+def _own_environment(ray: ray_process.RayProcess | None) -> Mapping[str, str]:
+    """Ray's workers inherit the Slurm or MPI rank of their node."""
+    if ray is None:
+        return os.environ
+    return {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "OMPI_"))}
 
 
 def is_loader_worker() -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
+from trace_client import nsight
 from trace_client.lanes import NO_READING, Frame, Lane, Site
 from trace_client.values import with_error
 
@@ -36,7 +37,7 @@ class Channel:
 class Collective:
     __slots__ = (
         *("bytes", "channel", "failed", "handle", "is_done", "is_followed"),
-        *("is_new", "on_device", "seq", "site", "start", "step"),
+        *("is_new", "nvtx_range", "on_device", "seq", "site", "start", "step"),
     )
 
     def __init__(self, site: Site, size: int, step: int, start: int, on_device: bool) -> None:
@@ -52,6 +53,7 @@ class Collective:
         self.is_followed = False
         self.is_done: Callable[[], bool] | None = None  # Where the backend can be asked.
         self.handle: Callable[[], Any] | None = None  # A weak reference to the program's.
+        self.nvtx_range: Any = None
 
     def enter(self, channel: Channel) -> None:
         channel.count += 1
@@ -77,6 +79,8 @@ class InFlight:
         self.awaited: Collective | None = None
 
     def add(self, collective: Collective) -> None:
+        if self._recorder.nvtx and collective not in self.pending:
+            collective.nvtx_range = nsight.library().start(collective.site.name)
         self.pending[collective] = None
         if collective.channel is not None:
             self.channels.pop(collective.channel, None)
@@ -98,6 +102,8 @@ class InFlight:
         with self._recorder.lock:
             if self.pending.pop(collective, True):
                 return
+            if self._recorder.nvtx:
+                nsight.library().end(collective.nvtx_range)
             collective.is_followed, collective.is_done = False, None
             collective.failed = error is not None
             args = collective.args(',"overlapped":true' if overlapped else "")

@@ -11,6 +11,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trace_client import nsight
+from trace_client.captures.schedule import Captures
 from trace_client.detail import DetailBudget
 from trace_client.in_flight import InFlight
 from trace_client.lanes import RECORD_WIDTH, SITE, Frame, Lane, Site
@@ -46,11 +48,13 @@ class _ThreadToken:
 
 class _Thread(threading.local):
     lane: Lane | None = None
+    plain_lane: Lane | None = None  # The same, unless it is mirrored and so allows no short cut.
     token: _ThreadToken | None = None
 
 
 class Recorder:
-    def __init__(self, detail: str, started: int, keep: bool = True) -> None:
+    def __init__(self, detail: str, started: int, keep: bool = True, nvtx: bool = False) -> None:
+        self.nvtx = nvtx
         self.span_capacity = _MAX_BUFFERED_SPANS * RECORD_WIDTH if keep else 0
         self._counter_capacity = _MAX_BUFFERED_COUNTERS * COUNTER_WIDTH if keep else 0
         self.started = started
@@ -70,7 +74,8 @@ class Recorder:
         self._idle_task_lanes: list[Lane] = []
         self._side_lanes: defaultdict[str, dict[Lane, int]] = defaultdict(dict)
         self._lanes_named: defaultdict[str, int] = defaultdict(int)
-        self.steps = Steps(self, self.new_lane("steps"))
+        self.steps = Steps(self, self._live_lane("steps"))
+        self.captures = Captures(self)
         self.recent_step_ns: deque[int] = deque(maxlen=16)
         self.in_flight = InFlight(self, self.new_lane("collectives in flight"))
         # A collection stops all threads, and can begin while a span is half opened.
@@ -83,6 +88,10 @@ class Recorder:
         self.stall: dict[str, Any] | None = None
         self.holders: list[dict[str, Any]] = []
         self.has_ended = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None and bool(self.error.report["fatal"])
 
     def new_lane(self, name: str) -> Lane:
         """Return a lane whose open spans are not reported."""
@@ -128,6 +137,9 @@ class Recorder:
                 return
             time.sleep(0.001)
 
+    def is_in_a_span(self) -> bool:
+        return any(len(lane.stack) > 1 for lane in self.lanes())
+
     def find_open(self, matches: Callable[[Site], bool]) -> tuple[Lane, Frame] | None:
         """Find the innermost matching open span: on the caller's lane, or else on any."""
         for lane in (self.lane(), *self.lanes()):
@@ -159,8 +171,12 @@ class Recorder:
             (lane, depth, frame) for lane in lanes for depth, frame in enumerate(lane.stack[1:])
         ]
 
+    def _live_lane(self, name: str) -> Lane:
+        """Return a lane whose spans are opened and closed as they happen."""
+        return (nsight.MirroredLane if self.nvtx else Lane)(self, next(self._lane_numbers), name)
+
     def _add_lane(self, name: str) -> Lane:
-        lane = self.new_lane(name)
+        lane = self._live_lane(name)
         self._lanes[lane.number] = lane
         return lane
 
@@ -171,6 +187,7 @@ class Recorder:
     def _start_thread_lane(self) -> Lane:
         lane = self.thread.lane = self._add_lane(text(threading.current_thread().name))
         lane.thread = threading.current_thread()
+        self.thread.plain_lane = None if self.nvtx else lane
         self.thread.token = _ThreadToken()
         weakref.finalize(self.thread.token, _retire, self._lanes, lane.number).atexit = False
         return lane

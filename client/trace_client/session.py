@@ -34,7 +34,7 @@ _imported_at = perf_counter_ns()
 lock = threading.RLock()
 _couriers: list[Courier] = []  # The last one delivers `recorder`.
 _closing: list[Courier] = []
-_undelivered: Recorder | None = None  # Serves log files where there is no collector.
+_undelivered: Recorder | None = None  # Serves log files and NVTX where there is no collector.
 _known_to_be_off = False
 _exiting = False
 _run_ordinals = itertools.count(1)
@@ -90,7 +90,7 @@ def record_without_collector() -> None:
     global _undelivered
     with lock:
         if _undelivered is None:
-            _undelivered = Recorder("full", perf_counter_ns(), keep=False)
+            _undelivered = _for_mirrors_only()
         look_at_environment_again()
 
 
@@ -135,6 +135,18 @@ def flush(timeout: float | None = 10.0) -> bool:
     return courier is None or courier.flush(timeout)
 
 
+def report_failure(error: Exception, method: str) -> None:
+    """Mark this process as failed though it lives on, and wait a moment for that to be stored."""
+    if _couriers:
+        _couriers[-1].report_failure(error, method)
+
+
+def address() -> tuple[Settings, str] | None:
+    """Return how to reach the collector, and the run there."""
+    run_id = _couriers[-1].wait_for_run_id() if _couriers else None
+    return (_couriers[-1].identity.lineage.settings, run_id) if run_id else None
+
+
 def send_soon() -> None:
     if _couriers:
         _couriers[-1].send_soon()
@@ -145,6 +157,10 @@ def look_for_process_group() -> None:
     if _couriers:
         _couriers[-1].look_for_group()
         _probe_if_distributed()
+
+
+def is_delivering() -> bool:
+    return start() is not None and bool(_couriers)
 
 
 def is_distributed() -> bool:
@@ -167,6 +183,8 @@ def _settings() -> Settings:
     if _parent is not None and settings.url in (None, _parent.settings.url):
         role = settings.role or _parent.settings.role
         return replace(_parent.settings, run_id=settings.run_id, role=role)
+    if not settings.role and (ray := identity.in_ray()) is not None:
+        return replace(settings, role=ray.role)
     return settings
 
 
@@ -181,13 +199,14 @@ def _open(settings: Settings, ordinal: int, started: int) -> Courier | None:
 
 def _connect(settings: Settings, ordinal: int, started: int) -> Courier | None:
     if settings.url is None:
+        if settings.nvtx:
+            record_without_collector()
         return None
     try:
         from trace_client.delivery.courier import Courier
 
-        courier = Courier(
-            Recorder(settings.detail, started), settings, Identity(settings, ordinal, _parent)
-        )
+        new = Recorder(settings.detail, started, nvtx=settings.nvtx)
+        courier = Courier(new, settings, Identity(settings, ordinal, _parent))
         shutdown.install(_close_all, _flush_before_termination)
     except Exception as error:
         warn_once("start", f"tracing is off, because it could not start ({describe(error)})")
@@ -245,7 +264,11 @@ def _forget_parent() -> None:
     _closing.clear()
     identity.note_fork()
     if _undelivered is not None:
-        _undelivered = Recorder("full", perf_counter_ns(), keep=False)
+        _undelivered = _for_mirrors_only()
+
+
+def _for_mirrors_only() -> Recorder:
+    return Recorder("full", perf_counter_ns(), keep=False, nvtx=Settings.from_environment().nvtx)
 
 
 if sys.platform != "win32":

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from trace_client.captures import orders
 from trace_client.messages import warn_once
 from trace_client.values import text
 
 _DETAIL_LEVELS = ("auto", "full", "steps")
-_OPTIONAL_PARTS = ("collectives", "device_time", "hangs")
+_OPTIONAL_PARTS = ("collectives", "commands", "device_time", "hangs")
 _MAX_HANG_SECONDS = 10**6
 _RUN_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}")
 _DEFAULT_SPOOL_MB = 1024.0
@@ -33,6 +34,9 @@ class Settings:
     spool_bytes: int
     hang_ns: int | None
     disabled: frozenset[str]
+    capture: orders.Order | None
+    ops: bool
+    nvtx: bool
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -50,6 +54,13 @@ class Settings:
             spool_bytes=_spool_bytes(),
             hang_ns=_hang_ns(),
             disabled=_disabled(),
+            capture=orders.from_variables(
+                *map(
+                    _variable, ("TRACE_CAPTURE_STEPS", "TRACE_CAPTURE_RANKS", "TRACE_CAPTURE_WITH")
+                )
+            ),
+            ops=_switch("TRACE_OPS"),
+            nvtx=_switch("TRACE_NVTX"),
         )
 
 
@@ -86,6 +97,13 @@ def _variable(name: str) -> str | None:
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
     return value or None
+
+
+def _switch(name: str) -> bool:
+    value = (_variable(name) or "0").lower()
+    if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        warn_once(name, f"{name}={value!r} is neither 1 nor 0; leaving it off")
+    return value in ("1", "true", "yes", "on")
 
 
 def _tags(spec: str) -> dict[str, str]:

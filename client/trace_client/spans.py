@@ -43,7 +43,7 @@ class Span:
         recorder = session.recorder or session.start()
         if recorder is None:
             return
-        lane = recorder.thread.lane
+        lane = recorder.thread.plain_lane
         if lane is None or _get_running_loop() is not None or len(lane.stack) >= MAX_DEPTH:
             recorder.lane().open(self._site, perf_counter_ns(), self._args)
         else:
@@ -59,7 +59,7 @@ class Span:
         recorder = session.recorder
         if recorder is None:
             return
-        lane, buffer = recorder.thread.lane, recorder.span_buffer
+        lane, buffer = recorder.thread.plain_lane, recorder.span_buffer
         if lane is not None and error is None and _get_running_loop() is None:
             stack = lane.stack
             site, start, children_ns, step, args, _, peak = stack[-1]

@@ -9,7 +9,7 @@ from types import FrameType
 from trace_client.values import text
 
 MAX_FRAMES = 96
-_OWN_FOLDER = str(Path(__file__).parent)
+OWN_FOLDER = str(Path(__file__).parent)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 # File, line and function.
@@ -31,13 +31,13 @@ def lines_of(frames: Iterable[tuple[FrameType, int | None]]) -> list[Line]:
 
 def as_text(lines: list[Line]) -> list[str]:
     """The client's wrappers are left out, so that stacks compare equal at any level of detail."""
-    theirs = [line for line in lines if not line[0].startswith(_OWN_FOLDER)]
+    theirs = [line for line in lines if not line[0].startswith(OWN_FOLDER)]
     return [text(f"{file}:{line} in {function}") for file, line, function in theirs[-MAX_FRAMES:]]
 
 
 def program_line(lines: list[Line]) -> str | None:
     """Return the innermost `file:line`, outside Python and the installed packages if possible."""
-    theirs = [line for line in lines if not line[0].startswith(_OWN_FOLDER)]
+    theirs = [line for line in lines if not line[0].startswith(OWN_FOLDER)]
     own = [
         (file, line, function)
         for file, line, function in theirs

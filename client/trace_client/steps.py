@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from trace_client.recorder import Recorder
 
 _STEP = Site("step", "step")
+_MAX_PROFILED_STEPS = 1024
 
 # Called on the training thread whenever module spans should be switched on or off.
 detail_listeners: list[Callable[[], None]] = []
@@ -32,6 +35,9 @@ class Steps:
         self._frame = lane.open(_STEP, recorder.started)
         self.in_progress = False
         self.has_module_spans = self.has_gradients = False
+        self.is_profiled = False
+        # Number, start and end of the steps that ended while `torch.profiler` was on.
+        self.while_profiling: deque[tuple[int, int, int]] = deque(maxlen=_MAX_PROFILED_STEPS)
         self.finished_count = self.model_call_count = 0
         # Where the last step ended, or else where the first began.
         self.training_lane: Lane | None = None
@@ -73,6 +79,10 @@ class Steps:
             self._frame[START], self._busy_at_start = now, lane.busy_ns(now)
             lane.clock.take(now)
             self._amounts.clear()
+        captures = self._recorder.captures
+        # Any other thread may only be fetching ahead.
+        if captures.is_armed and threading.current_thread() is threading.main_thread():
+            captures.start_if_due()
 
     def note_model_call(self, now: int) -> None:
         self.model_call_count += 1
@@ -80,6 +90,8 @@ class Steps:
             self.note_work(now)
         if not self.finished_count:  # Another thread may have fetched the first batch.
             self.training_lane = self._recorder.lane()
+        if self._recorder.captures.is_armed:
+            self._recorder.captures.at_model_call()
         budget = self._recorder.budget
         if budget.detailed and budget.note_model_call():
             self._announce_detail()
@@ -87,6 +99,13 @@ class Steps:
     def renumber(self, step: int) -> None:
         self._recorder.step = self._frame[STEP] = step
         self._just_ended = False
+
+    def begin_by_user(self) -> None:
+        """The time since the last step went on waiting for work, and is no part of this one."""
+        self._counted_by_user, self._just_ended = True, False
+        if not self.in_progress:
+            self.training_lane = None
+        self.note_work(perf_counter_ns())
 
     def end_by_user(self) -> None:
         already_ended = self._just_ended and not self._counted_by_user
@@ -134,8 +153,13 @@ class Steps:
             if lane is self.training_lane or self.training_lane is None:
                 covered = busy - self._busy_at_start
                 frame[CHILDREN_NS] = covered if 0 <= covered <= duration else duration
-            starved = self._take_starvation()
-            notes, waited = self._take_notes(), lane.clock.totals[COMMUNICATION] + starved
+            starved, is_profiling = self._take_starvation(), _is_profiling()
+            if is_profiling:
+                self.while_profiling.append((recorder.step, frame[START], now))
+            was_profiled = self.is_profiled or is_profiling
+            self.is_profiled = is_profiling  # The next step pays for stopping it.
+            notes = self._take_notes() + (',"profiled":true' if was_profiled else "")
+            waited = lane.clock.totals[COMMUNICATION] + starved
             frame[ARGS] = f"{{{lane.clock.take(now)}{notes}}}"
             self.in_progress = self.has_module_spans = self.has_gradients = False
             self.lane.close(frame, now)
@@ -146,11 +170,17 @@ class Steps:
             self._frame = self.lane.open(_STEP, now)
             self.training_lane, self._busy_at_start = lane, busy
             self._updated.clear()
-            recorder.error = None  # Whatever was raised, training has gone on.
+            if recorder.error is not None and not recorder.has_failed:
+                recorder.error = None  # Whatever was raised, training has gone on.
             recorder.recent_step_ns.append(duration)
-            detail_changed = recorder.budget.next_step(recorder.step, duration, waited)
+            if was_profiled:
+                detail_changed = recorder.budget.pass_over(recorder.step)
+            else:
+                detail_changed = recorder.budget.next_step(recorder.step, duration, waited)
         if detail_changed:
             self._announce_detail()
+        if recorder.captures.is_armed:
+            recorder.captures.after_step()
 
     def _take_starvation(self) -> int:
         starvation = self.starvation
@@ -179,3 +209,7 @@ class Steps:
     def _announce_detail(self) -> None:
         for listener in detail_listeners:
             listener()
+
+
+def _is_profiling() -> bool:
+    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)

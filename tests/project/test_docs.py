@@ -49,10 +49,13 @@ def test_the_public_names():
         "set_step",
         "span",
         "step",
+        "trace_ops",
+        "upload_profile",
         "watch",
     ]
     assert trace_client.__all__ == names
-    assert trace_client.compat.__all__ == ["SKIPED_MODULES", "get_trace_api"]
+    older = ["decorate_class_func", "get_trace_api", "monitor_error", "timeit", "wait_for_failure"]
+    assert trace_client.compat.__all__ == ["SKIPED_MODULES", *older]
     assert all(f"`{name}(" in PAGES["client.md"].read_text() for name in names)
 
 

@@ -6,7 +6,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trace_client.cli import diff, display, doctor, export, import_, report, run, runs, sync
+from trace_client.cli import (
+    capture,
+    diff,
+    display,
+    doctor,
+    export,
+    import_,
+    report,
+    run,
+    runs,
+    sync,
+)
 from trace_client.cli import open as open_
 from trace_client.cli.common import CommandError
 
@@ -16,6 +27,7 @@ _COMMANDS = {
     "runs": runs,
     "report": report,
     "diff": diff,
+    "capture": capture,
     "open": open_,
     "export": export,
     "sync": sync,

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -16,7 +17,7 @@ FILTERS = {
     "ranks": "as in 0,4-7",
     "role": "only this role",
     "attempt": "only this attempt",
-    "window": "only this profiling window of imports, from 1",
+    "window": "only this profiling window of imports or captures, from 1",
     "steps": "as in 100-110",
     "start": "from the run's origin, as in 1.5s",
     "end": "from the run's origin, as in 2m",
@@ -25,8 +26,12 @@ FILTERS = {
 _READ_SECONDS = 600.0
 
 
-def add_run_and_filters(parser: argparse.ArgumentParser) -> None:
+def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="ID", help="a run's id, as `tracectl runs` lists it")
+
+
+def add_run_and_filters(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
     add_filters(parser)
 
 
@@ -57,7 +62,14 @@ class Reader:
         self.url = self._connection.url
 
     def get(self, path: str) -> dict[str, Any]:
-        with self.stream(path) as response:
+        return self._fields(self.stream(path))
+
+    def post(self, path: str, fields: dict[str, Any]) -> dict[str, Any]:
+        headers = {"content-type": "application/json"}
+        return self._fields(self.stream(path, headers, json.dumps(fields).encode()))
+
+    def _fields(self, request: AbstractContextManager[httpx.Response]) -> dict[str, Any]:
+        with request as response:
             body = response.read()
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(fields := json.loads(body), dict):
@@ -65,10 +77,12 @@ class Reader:
         raise CommandError(f"{self.url} did not answer as a collector does; check the address")
 
     @contextlib.contextmanager
-    def stream(self, path: str, headers: dict[str, str] | None = None) -> Iterator[httpx.Response]:
+    def stream(
+        self, path: str, headers: dict[str, str] | None = None, body: bytes = b""
+    ) -> Iterator[httpx.Response]:
         try:
             with self._connection.open(
-                "GET", path, headers=headers, read_seconds=_READ_SECONDS
+                "POST" if body else "GET", path, body, headers, _READ_SECONDS
             ) as response:
                 if response.status_code == 200:
                     yield response
@@ -76,7 +90,7 @@ class Reader:
                 reply = Reply(response.status_code, response.headers, read_fields(response))
         except DeliveryError as error:
             raise CommandError(str(error)) from None
-        if reply.status in (400, 404, 413, 422) and reply.fields.get("code") not in (
+        if reply.status in (400, 404, 409, 413, 422) and reply.fields.get("code") not in (
             None,
             "no_such_route",
         ):

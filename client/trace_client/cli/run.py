@@ -22,9 +22,11 @@ def execute(options: argparse.Namespace) -> int:
     if not command:
         raise CommandError("name the program, as in: tracectl run -- python train.py", 2)
     environment = dict(os.environ)
-    if url := settings_for(options).url:
+    settings = settings_for(options)
+    if settings.url or settings.nvtx:
         search_path = filter(None, [str(_BOOTSTRAP), environment.get("PYTHONPATH")])
-        environment |= {"TRACE_COLLECTOR_URL": url, "PYTHONPATH": os.pathsep.join(search_path)}
+        environment["TRACE_COLLECTOR_URL"] = settings.url or ""
+        environment["PYTHONPATH"] = os.pathsep.join(search_path)
     else:
         say("warning: TRACE_COLLECTOR_URL is not set, so the program runs untraced")
     try:

@@ -5,12 +5,14 @@ import contextlib
 import json
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from trace_client.cli.common import CommandError, add_json_option, settings_with_collector
-from trace_client.cli.display import Progress
-from trace_client.delivery import spool
+from trace_client.cli.display import Progress, counted
+from trace_client.delivery import spool, uploader
 from trace_client.delivery.connection import Connection, DeliveryError
 from trace_client.settings import valid_run_id
 
@@ -23,6 +25,7 @@ _PAUSES_SECONDS = (0.2, 0.5, 1.0, 2.0, 4.0)
 class _Tally:
     batches: int = 0
     events: int = 0
+    profiles: int = 0
     runs: dict[str, str] = field(default_factory=dict)  # Each with its link.
     problems: list[str] = field(default_factory=list)
 
@@ -39,18 +42,22 @@ def execute(options: argparse.Namespace) -> int:
         raise CommandError(f"{options.directory} is not a folder")
     directory = (options.directory or settings.spool_dir).resolve()
     files = sorted(directory.rglob(f"[!.]*{spool.SUFFIX}"))
+    files += sorted(directory.rglob(f"[!.]*{uploader.SUFFIX}"))
     progress = Progress(len(files))
     with contextlib.closing(Connection(settings)) as connection, contextlib.closing(progress):
         for done, path in enumerate(files):
             progress.show(done, f"file {done + 1:,} of {len(files):,}")
-            _upload_file(connection, path, tally)
+            upload = _upload_profile if path.suffix == uploader.SUFFIX else _upload_file
+            upload(connection, path, tally)
             if path.parent != directory:
                 with contextlib.suppress(OSError):
                     path.parent.rmdir()
     if options.json:
         print(json.dumps(asdict(tally)))
     else:
-        print(f"uploaded {tally.events:,} events in {tally.batches:,} batches from {directory}")
+        sent = f"{tally.events:,} events in {tally.batches:,} batches"
+        sent += f" and {counted(tally.profiles, 'profile')}" * bool(tally.profiles)
+        print(f"uploaded {sent} from {directory}")
         for run_id, link in tally.runs.items():
             print(f"run {run_id}: {link}")
     for problem in tally.problems:
@@ -73,13 +80,11 @@ def _upload_file(connection: Connection, path: Path, tally: _Tally) -> None:
             try:
                 if (record := spool.read_record(file)) is None:
                     break
-                _send(connection, run_id, record)
+                _send(partial(connection.send_batch, run_id, record.seq, record.body))
             except spool.DamagedRecord:
                 problems.append(f"the batch at byte {position} is damaged or cut short")
                 spool.skip_damage(file, position)
             except DeliveryError as error:
-                if error.kind != "refused":
-                    raise CommandError(f"{error}. What was not uploaded is still there") from None
                 problems.append(str(error))
             else:
                 tally.batches, tally.events = tally.batches + 1, tally.events + record.event_count
@@ -94,12 +99,31 @@ def _upload_file(connection: Connection, path: Path, tally: _Tally) -> None:
         tally.problems.append(f"{path}: {problems[0]}{more}. The rest was uploaded")
 
 
-def _send(connection: Connection, run_id: str, record: spool.Record) -> None:
+def _upload_profile(connection: Connection, path: Path, tally: _Tally) -> None:
+    run_id = valid_run_id(path.parent.name)
+    try:
+        _send(partial(uploader.send, connection, run_id, path))
+    except FileNotFoundError:  # Its job has just delivered it.
+        return
+    except DeliveryError as error:
+        with contextlib.suppress(OSError):
+            path = path.rename(path.with_suffix(_KEPT))
+        tally.problems.append(f"{path}: {error}")
+        return
+    tally.profiles, tally.runs[run_id] = tally.profiles + 1, connection.link(run_id)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _send(request: Callable[[], object]) -> None:
+    """Only the collector's refusal of this one thing is raised as a `DeliveryError`."""
     for pause in (*_PAUSES_SECONDS, None):
         try:
-            connection.send_batch(run_id, record.seq, record.body)
+            request()
             return
         except DeliveryError as error:
-            if error.kind != "outage" or pause is None:
+            if error.kind == "refused":
                 raise
+            if error.kind != "outage" or pause is None:
+                raise CommandError(f"{error}. What was not uploaded is still there") from None
             time.sleep(max(pause, error.retry_after))

@@ -25,7 +25,7 @@ _MAX_REPLY_BYTES = 2**20
 _MAX_RETRY_AFTER_SECONDS = 300.0
 _TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
 # The collector's own word that a batch can never be stored. A bare 4xx may come from any proxy.
-_FINAL_CODES = ("invalid_input", "too_large")
+_FINAL_CODES = ("invalid_input", "not_a_trace", "too_large")
 
 
 class DeliveryError(Exception):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trace_client import failures
 from trace_client.compiling import hide_from_compiler
 from trace_client.delivery.clock import Clock
 from trace_client.delivery.connection import Connection
@@ -23,6 +24,7 @@ from trace_client.delivery.outbox import Outbox
 from trace_client.delivery.packer import BATCH_EVENTS, Packer
 from trace_client.delivery.sender import Sender
 from trace_client.delivery.spool import SUFFIX, Spool
+from trace_client.delivery.uploader import Uploader
 from trace_client.hangs.progress import Progress
 from trace_client.hangs.watchdog import Watched
 from trace_client.identity import Identity
@@ -41,6 +43,7 @@ _SIGTERM_SEND_SECONDS = 1.0
 _HELPER_SEND_SECONDS = 0.5
 _SPOOL_SECONDS = 1.5
 _DEVICE_SECONDS = 5.0
+_EXIT_UPLOAD_SECONDS = 20.0
 
 
 @dataclass
@@ -65,7 +68,13 @@ class Courier:
         spool = Spool(settings.spool_dir, description.stream_id, settings.spool_bytes)
         self._connection = Connection(settings)
         self._outbox = Outbox(spool, recorder.losses)
-        self._sender = Sender(self._connection, self._outbox, identity, recorder.losses, clock)
+        self._sender = Sender(
+            self._connection, self._outbox, identity, recorder.losses, clock, recorder.captures.obey
+        )
+        self._uploader = Uploader(recorder, settings, identity, description.stream_id)
+        recorder.captures.uploader = self._uploader
+        if settings.capture is not None and not identity.is_helper:
+            recorder.captures.schedule(settings.capture)
         self._packer = Packer(recorder, description, clock, self._background_ns)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._state = "running"
@@ -92,20 +101,48 @@ class Courier:
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline(timeout)
         complete = self._deliver(deadline, patient=True)
+        self._uploader.nudge()
+        complete &= _wait(lambda: not self._uploader.waiting_count, deadline)
         missing = self.recorder.losses.count or self.recorder.pending_counters
         return complete and not missing and not self._outbox.spool.lost_files
 
+    def report_failure(self, error: Exception, method: str) -> None:
+        if self._state == "running":
+            failures.note_fatal(self.recorder, error, method)
+            self._state = "failed"
+            self._deliver(_deadline(_EXIT_SEND_SECONDS), patient=False)
+
     def report_termination(self) -> None:
-        self._end("terminated")
+        # That is how Ray lets an idle worker go.
+        is_dismissed = self._description.is_ray_worker and not self.recorder.is_in_a_span()
+        self._end("finished" if is_dismissed else "terminated")
         self._deliver_or_spool(_SIGTERM_SEND_SECONDS)
 
     def close(self, state: str) -> None:
+        self._finish_captures(has_failed=state != "finished")
         self._end(state)
         # Training waits for a loader's workers to exit, in every epoch.
         is_helper = self.identity.is_helper
         self._deliver_or_spool(_HELPER_SEND_SECONDS if is_helper else _EXIT_SEND_SECONDS)
         self._stopped = True
         self._sender.stop()
+
+    def _finish_captures(self, has_failed: bool) -> None:
+        self.recorder.captures.close(has_failed)
+        uploader, sender = self._uploader, self._sender
+        if uploader.waiting_count:
+            self.identity.stop_waiting()
+            uploader.nudge()
+
+            def is_settled() -> bool:
+                is_hopeless = uploader.is_failing or sender.failure is not None
+                return not uploader.is_packing and (is_hopeless or not uploader.waiting_count)
+
+            _wait(is_settled, _deadline(_EXIT_UPLOAD_SECONDS))
+        if uploader.is_packing:
+            say("a profile was too large to be packed before the exit, and is lost")
+        for folder in {path.parent for path in uploader.stop()}:
+            say(f"a profile was not confirmed; upload it with: {_sync_command(folder)}")
 
     def _end(self, state: str) -> None:
         recorder = self.recorder
@@ -117,7 +154,8 @@ class Courier:
         elif self.watched is not None:
             with contextlib.suppress(Exception):  # The last events matter more.
                 recorder.stall = self.watched.last_stall()
-        self._state = state
+        if self._state != "failed":
+            self._state = state
 
     def _briefing(self) -> dict[str, Any] | None:
         if (run_id := self.identity.run_id) is None:
@@ -221,7 +259,12 @@ class Courier:
         due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
         # A rank that dies young must have been heard of, to be missed.
         is_unknown = not self._packer.next_seq and self.identity.is_distributed
-        if self._hurry or is_unknown or idle_for > due_after - _TICK_SECONDS / 2:
+        if (
+            self._hurry
+            or self.recorder.captures.reports
+            or is_unknown
+            or idle_for > due_after - _TICK_SECONDS / 2
+        ):
             self._cut()
 
     def _cut(self) -> None:
@@ -243,6 +286,8 @@ class Courier:
         """A process that has recorded nothing is not, unless other ranks may be waiting for it."""
         recorder = self.recorder
         if self._packer.next_seq or self._packer.waiting_events or recorder.open_spans():
+            return True
+        if recorder.captures.reports or (self._state == "failed" and not recorder.has_ended):
             return True
         is_overdue = time.perf_counter_ns() - recorder.started > self._progress.limit_ns
         has_failed = self._state in ("failed", "terminated")

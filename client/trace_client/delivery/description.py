@@ -27,12 +27,14 @@ class Description:
     def __init__(self, settings: Settings, identity: Identity) -> None:
         self.stream_id = secrets.token_hex(8)
         self._identity = identity
+        self.is_ray_worker = identity.ray is not None and identity.ray.is_worker
         tags = itertools.islice(settings.tags.items(), _MAX_TAGS)
         self._fixed = {
             "id": self.stream_id,
             "role": settings.role,
             "restart_count": identity.restart_count,
             "host": text(socket.gethostname()),
+            "address": identity.ray and identity.ray.address,
             "pid": os.getpid(),
             "command": redacted(sys.orig_argv[:_MAX_COMMAND_WORDS]),
             "run_name": settings.name and text(settings.name),
@@ -41,12 +43,17 @@ class Description:
 
     def briefly(self) -> dict[str, Any]:
         fixed = {name: self._fixed[name] for name in ("id", "role", "restart_count", "host", "pid")}
-        return fixed | vars(self._identity.placement or Placement(rank=0))
+        return fixed | self._placement()
 
     def current(self) -> dict[str, Any]:
-        placement = asdict(self._identity.placement or Placement(rank=0))
         changing = {"helper": self._identity.is_helper, "versions": _versions()}
-        return self._fixed | placement | changing
+        return self._fixed | self._placement() | changing
+
+    def _placement(self) -> dict[str, Any]:
+        """The collector numbers the workers of a role that have no ranks of their own."""
+        if (placement := self._identity.placement) is None and self.is_ray_worker:
+            return {"rank": None}
+        return asdict(placement or Placement(rank=0))
 
 
 def redacted(command: list[str]) -> list[str]:

@@ -67,12 +67,14 @@ class Packer:
         recorder = self._recorder
         # Listed after the finished spans were taken, so that no span is in both.
         open_spans = recorder.open_spans()
-        if state == "finished":  # What follows the last step is no step.
+        may_vanish = self._description.is_ray_worker and not recorder.is_in_a_span()
+        if state == "finished" or may_vanish:  # What follows the last step is no step.
             open_spans = [entry for entry in open_spans if entry[0] is not recorder.steps.lane]
         if len(open_spans) > _MAX_OPEN_SPANS:
             open_spans = sorted(open_spans, key=lambda entry: entry[1])[:_MAX_OPEN_SPANS]
         now = time.perf_counter_ns()
         header = self._header(state, now)
+        header["may_vanish"] = may_vanish
         body, inflated_bytes = wire.encode(
             self._description.current() | {"layout": recorder.layout},
             header,
@@ -89,6 +91,8 @@ class Packer:
         ends = [spans[_START_FIELD] + spans[_START_FIELD + 1]] if spans else []
         first = min(itertools.chain(ends, counters[1:2], [now]))
         self.next_seq += 1
+        for _ in header["captures"]:
+            recorder.captures.reports.popleft()
         yield Batch(header["seq"], body, span_count + len(counters) // COUNTER_WIDTH, first, now)
 
     def _header(self, state: str, now: int) -> dict[str, Any]:
@@ -110,6 +114,8 @@ class Packer:
             "stall": None if state == "finished" else recorder.stall,
             "error": error and error.report,
             "holders": recorder.holders,
+            "pace": recorder.captures.pace(),
+            "captures": list(recorder.captures.reports.copy()),
             "gaps": recorder.losses.gaps(),
             "overhead": {
                 "training_thread_ns": probes_ns + self._spans_packed * _span_cost_ns(),

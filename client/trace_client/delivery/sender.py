@@ -5,6 +5,8 @@ import queue
 import random
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 from trace_client.delivery.clock import Clock
 from trace_client.delivery.connection import Connection, DeliveryError
@@ -27,12 +29,14 @@ class Sender:
         identity: Identity,
         losses: Losses,
         clock: Clock,
+        obey: Callable[[Any], None],
     ) -> None:
         self._connection = connection
         self._outbox = outbox
         self._identity = identity
         self._losses = losses
         self._clock = clock
+        self._obey = obey
         self._random = random.Random()  # The global generator belongs to the training program.
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
@@ -77,13 +81,16 @@ class Sender:
             sent, record = time.perf_counter_ns(), parcel.record
             reply = self._connection.send_batch(parcel.run_id, record.seq, record.body)
             self._clock.add_round_trip(sent, time.perf_counter_ns(), reply.fields)
+            commands = reply.fields.get("captures")
         except DeliveryError as error:
+            commands = None
             if error.kind != "refused":
                 self._back_off(error)
                 return 0
             self._give_up(parcel, error)
         self._outbox.confirm(parcel)
         self.failure, self._backoff = None, _FIRST_BACKOFF_SECONDS
+        self._obey(commands)
         return 0
 
     def _back_off(self, error: DeliveryError) -> None:

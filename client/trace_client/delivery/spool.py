@@ -152,7 +152,7 @@ class Spool:
         )
         try:
             if not segment.size:
-                _create_private(segment.path)
+                create_private(segment.path)
             try:
                 with segment.path.open("r+b") as file:
                     file.seek(segment.size)
@@ -172,7 +172,7 @@ class Spool:
         return True
 
 
-def _create_private(path: Path) -> None:
+def create_private(path: Path) -> None:
     for attempts_left in (2, 1, 0):  # Another rank may remove the run's folder while it is empty.
         try:
             path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

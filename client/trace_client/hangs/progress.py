@@ -22,7 +22,7 @@ _STEPS_MISSED = 10
 _STEPS_TO_LEARN_FROM = 3
 # Between two looks. A loop that polls a file, or prints that it is waiting, moves less.
 _BYTES_THAT_COUNT = 16 * 2**10
-_SLOW_BY_NATURE = ("checkpoint", "compile")
+_SLOW_BY_NATURE = ("checkpoint", "compile", "capture")
 
 
 class Progress:

@@ -89,6 +89,8 @@ def _is_idle(recorder: Recorder, lines: list[Line]) -> bool:
     categories = {frame[SITE].category for lane in lanes for frame in lane.stack[1:]}
     if categories - {"user"}:
         return False
+    if lines and lines[-1][2] == "main_loop" and "ray" in sys.modules:  # Between two tasks.
+        return True
     if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
         return not categories or functions.isdisjoint(_RUNNING_A_CELL)
     is_in_python = bool(lines) and stacks.program_line(lines) != f"{lines[-1][0]}:{lines[-1][1]}"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
@@ -66,7 +67,8 @@ _thread = _Thread()
 _sites: dict[int, Sites] = {}
 _references: dict[int, weakref.ref[torch.nn.Module]] = {}
 _root_patches: dict[type, Patch] = {}
-_detailed = _intercepting = False
+_detailed = _intercepting = _is_wanted = False
+_marker: Callable[[str], AbstractContextManager[None]] | None = None
 # Told of each outermost call of a module that is not watched, and when a whole model returns.
 on_unknown_model: Callable[[torch.nn.Module], None] | None = None
 on_model_return: Callable[[Recorder, int], None] | None = None
@@ -90,13 +92,19 @@ def track(modules: list[tuple[torch.nn.Module, Sites]], roots: list[torch.nn.Mod
 
 
 def intercept(every_module: bool, *, detailed: bool) -> None:
-    global _detailed, _intercepting
-    _detailed, _intercepting = detailed, every_module
-    # Compiled code checks that the wrapper it saw is still there, and would compile again.
-    is_needed = (
-        _detail_patch.is_applied and bool(_sites) and torch_internals.has_compiled_anything()
-    )
-    _detail_patch.set(every_module or is_needed)
+    global _detailed, _intercepting, _is_wanted
+    _detailed, _is_wanted = detailed, every_module
+    _intercepting = every_module or _marker is not None
+    # Compiled code checks that it sees the same wrapper, or none, and would compile again.
+    if every_module or not (_sites and torch_internals.has_compiled_anything()):
+        _detail_patch.set(_intercepting)
+
+
+def mark_calls(marker: Callable[[str], AbstractContextManager[None]] | None) -> None:
+    """Name each call of a watched module to a profiler, whether or not the step is detailed."""
+    global _marker
+    _marker = marker
+    intercept(_is_wanted, detailed=_detailed)
 
 
 def watched() -> list[tuple[str, torch.nn.Module]]:
@@ -187,9 +195,18 @@ def _device_of(module: torch.nn.Module) -> torch.device | None:
     return None if parameter is None else parameter.device
 
 
-def _wrap_detail(call: Function) -> Function:
+def _wrap_detail(plain: Function) -> Function:
+    def marked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (marker := _marker) is None or (sites := _sites.get(id(module))) is None:
+            return plain(module, *args, **kwargs)
+        with marker(f"[module]{sites[0].name.rpartition('.')[0]}: {sites[0].module}"):
+            return plain(module, *args, **kwargs)
+
     def traced_module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not _intercepting or (model_call := _thread.model_call) is _UNDETAILED:
+        if is_compiling() or not _intercepting:
+            return plain(module, *args, **kwargs)
+        call = plain if _marker is None else marked
+        if (model_call := _thread.model_call) is _UNDETAILED:
             return call(module, *args, **kwargs)
         entered, sites = perf_counter_ns(), _sites.get(id(module))
         if model_call is None and (sites or _adopt(module)):
@@ -198,7 +215,7 @@ def _wrap_detail(call: Function) -> Function:
                 _treat_as_root(module)
             return _call_model(traced_module_call, module, (module, *args), kwargs)
         if sites is None or module is model_call.stood_in_for:
-            return call(module, *args, **kwargs)
+            return plain(module, *args, **kwargs)
 
         forward_site, backward_site = sites
         forward, outer = model_call.forward_pass, model_call.innermost

@@ -3,6 +3,7 @@
 Callers handle a missing one.
 """
 
+import gc
 import sys
 import types
 from collections.abc import Callable
@@ -109,3 +110,77 @@ def compile_callbacks() -> list[tuple[Any, str]]:
         for module, name in _loaded(("torch._dynamo.callback", "CompilationCallbackHandler"))
         for method in ("run_start_callbacks", "run_end_callbacks")
     ]
+
+
+def is_profiling() -> bool:
+    """Whether any thread runs a profiler, or emits ranges for one."""
+    is_anywhere = getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+    return bool(is_anywhere or torch._C._autograd._profiler_enabled())
+
+
+def profiler_starts() -> list[tuple[Any, str]]:
+    """What every kind of profiler calls first."""
+    profiler, legacy = torch.autograd.profiler, sys.modules.get("torch.autograd.profiler_legacy")
+    return [
+        (profiler.profile, "_prepare_trace"),
+        *((kind, "__enter__") for kind in (profiler.emit_nvtx, profiler.emit_itt)),
+        *([(legacy.profile, "__enter__")] if legacy else []),
+    ]
+
+
+def profiler_marker(name: str) -> Any:
+    """Unlike `record_function`, this is no operator, which modes and compilers would see."""
+    return getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)(name)
+
+
+def drop_profile(profiler: Any) -> None:
+    """Stop this thread's profiler without waiting for the device."""
+    try:
+        profiler.profiler.entered = False
+        torch._C._autograd._disable_profiler()
+    finally:
+        torch.autograd.profiler._run_on_profiler_stop()
+
+
+def is_profiler_warming_up() -> bool:
+    """torch keeps no record of a profiler that has been prepared and not yet started."""
+    inner, outer = torch.autograd.profiler.profile, torch.profiler.profile
+    for found in gc.get_referrers(inner, outer):
+        if type(found) is inner and getattr(found, "entered", False) and not found.kineto_results:
+            return True
+        is_reused = type(found) is outer and getattr(found, "acc_events", False)
+        if is_reused and found.current_action == torch.profiler.ProfilerAction.WARMUP:
+            return True
+    return False
+
+
+def keeping_stacks() -> Any:
+    """Without this, stacks reach the trace but not the tables."""
+    return torch._C._profiler._ExperimentalConfig(verbose=True)
+
+
+def mute_profiler() -> None:
+    """For a forked child, where stopping would wait for threads that are not there."""
+    torch._C._autograd._enable_record_function(False)
+    torch.autograd.profiler._run_on_profiler_stop()
+    sys.setprofile(None)
+
+
+def function_modes() -> list[Any]:
+    """Return this thread's `TorchFunctionMode`s, the outermost first."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def default_device_mode() -> Any:
+    return getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()

@@ -11,6 +11,7 @@ from trace_client import session, steps
 from trace_client.compiling import hide_from_compiler
 from trace_client.lanes import Mirror, Site
 from trace_client.messages import describe, warn_once
+from trace_client.ops import switch
 from trace_client.phase_clock import OPTIMIZER
 from trace_client.probes.patching import reference
 from trace_client.values import text
@@ -72,6 +73,7 @@ def watch(models: list[Any], optimizers: list[Any], style: Style | None = None) 
         if _is_looking and session.recorder is not None:  # More may be about to appear.
             session.recorder.budget.start_again()
         refresh(modules_too=bool(usable_models))
+        switch.follow_environment()
     return same or new
 
 

@@ -1,0 +1,71 @@
+"""Lets a driver wait for the first of its workers to fail."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from trace_client import session
+from trace_client.messages import warn_once
+
+if TYPE_CHECKING:
+    from trace_client.delivery.connection import Connection
+
+_POLL_SECONDS = 0.25
+_imported_at = time.monotonic_ns()
+
+
+@dataclass(frozen=True)
+class Failure:
+    role: str
+    rank: int
+    address: str  # The node's, in the cluster.
+    pid: int | None
+    method: str | None
+    error: str
+    traceback: str | None
+
+    def __str__(self) -> str:
+        who = f"{self.role} rank {self.rank}".strip()
+        where = f" in {self.method}" if self.method else ""
+        details = self.traceback or self.error
+        return f"{who} at {self.address}, pid {self.pid}, failed{where}:\n{details}"
+
+
+def wait_for_failure(timeout: float | None = None) -> Failure | None:
+    """Return the first process of this run to have failed, or None after `timeout` seconds."""
+    session.start()
+    if (address := session.address()) is None:
+        warn_once("failures", "wait_for_failure learns of nothing without TRACE_COLLECTOR_URL")
+        time.sleep(timeout or 0)
+        return None
+    from trace_client.delivery.connection import Connection
+
+    settings, run_id = address
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    with contextlib.closing(Connection(settings)) as connection:
+        while (found := _first(connection, run_id)) is None and time.monotonic() < deadline:
+            time.sleep(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
+    return found
+
+
+def _first(connection: Connection, run_id: str) -> Failure | None:
+    """Those from before this program began are of an earlier attempt."""
+    from trace_client.delivery.connection import DeliveryError
+
+    own_age = time.monotonic_ns() - _imported_at
+    try:
+        path = f"/runs/{run_id}/failures?limit=1&max_age_ns={own_age}"
+        reply = connection.request("GET", path)
+        if reply.status != 200 and reply.fields.get("code") != "not_found":
+            raise connection.explain(reply)
+    except DeliveryError as error:
+        warn_once("failures", f"{error}. wait_for_failure goes on trying")
+        return None
+    said: dict[str, Any] | None = next(iter(reply.fields.get("failures") or ()), None)
+    if said is None:
+        return None
+    said["address"] = said["address"] or said["host"]
+    return Failure(*(said[field.name] for field in fields(Failure)))

@@ -1,0 +1,36 @@
+"""What Ray knows of this process, if the program uses it."""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+
+from trace_client.launchers import digest
+from trace_client.values import text
+
+
+@dataclass(frozen=True)
+class RayProcess:
+    run_id: str
+    role: str
+    is_worker: bool
+    address: str
+
+
+def current() -> RayProcess | None:
+    with contextlib.suppress(Exception):  # Ray may be half imported, or shutting down.
+        if (ray := sys.modules.get("ray")) is None or not ray.is_initialized():
+            return None
+        context = ray.get_runtime_context()
+        is_worker, role = context.worker.mode == ray.WORKER_MODE, "driver"
+        if is_worker:
+            actor = context.worker.actors.get(context.worker.actor_id)
+            role = "task" if actor is None else _class_name(actor)
+        # Job ids begin again in each cluster.
+        run_id = f"ray-{digest(context.worker.node.session_name, context.get_job_id())}"
+        return RayProcess(run_id, text(role, 128), is_worker, text(ray.util.get_node_ip_address()))
+    return None
+
+
+def _class_name(actor: object) -> str:
+    """Ray derives a class of its own from the program's."""
+    return str(getattr(actor, "__ray_actor_class__", type(actor)).__name__)
