@@ -104,6 +104,7 @@ class Steps:
         """The time since the last step went on waiting for work, and is no part of this one."""
         self._counted_by_user, self._just_ended = True, False
         if not self.in_progress:
+            self._take_starvation()
             self.training_lane = None
         self.note_work(perf_counter_ns())
 

@@ -72,7 +72,7 @@ def test_an_rlhf_job_is_one_run_by_role_and_its_driver_learns_of_a_failure(
 def test_roles_are_not_compared_and_nothing_is_lost_at_the_end(programs, sink, local_ray):
     done = programs.run(
         """
-        import time, ray
+        import time, ray, trace_client as tc
         from trace_client.compat import *
 
         class Model:
@@ -81,6 +81,8 @@ def test_roles_are_not_compared_and_nothing_is_lost_at_the_end(programs, sink, l
 
         decorate_class_func(Model, "work", timeit, "work", step=True)
         ray.init()
+        assert wait_for_failure(timeout=0) is None
+        tc.counter("started", 1)
         roles = {"fast": 0.01, "slow": 0.08}
         actors = {
             role: ray.remote(Model).options(runtime_env={"env_vars": {"TRACE_ROLE": role}}).remote()
@@ -88,13 +90,13 @@ def test_roles_are_not_compared_and_nothing_is_lost_at_the_end(programs, sink, l
         }
         for _ in range(20):
             ray.get([actors[role].work.remote(seconds) for role, seconds in roles.items()])
-        assert wait_for_failure(timeout=0) is None
+        ray.shutdown()
         """,
         **local_ray,
     )
     (run,) = set(announced_runs(done.stderr))
-    wait_for(lambda: sink.get(f"/runs/{run}")["status"] == "finished", 40)
     diagnosis = sink.get(f"/runs/{run}/diagnosis")
     assert diagnosis["findings"] == []
     assert [pace["role"] for pace in diagnosis["paces"]] == ["fast", "slow"]
     assert sink.rows(run)["work"]["calls"] == 40
+    assert diagnosis["status"] == "finished"

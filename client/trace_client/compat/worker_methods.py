@@ -14,11 +14,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trace_client import nsight, session, spans
+from trace_client import nsight, ray_process, session, spans
 from trace_client.calls import step as end_step
 from trace_client.captures.orders import DEFAULT_OPTIONS, Order
 from trace_client.decorating import Function, decorate_each_call
 from trace_client.launchers import digest
+from trace_client.settings import Settings
 from trace_client.values import text
 
 _APPLIED = "_trace_client_decorators"
@@ -42,6 +43,8 @@ def timeit(
     With `step`, each call is a step too. `profile_calls` counts a process's calls from 0: a capture
     runs from the first of them to the last, on the worker with that `replica_id`, or else rank.
     """
+    if Settings.from_environment().url:
+        ray_process.linger_at_shutdown()
     window = range(min(profile_calls), max(profile_calls) + 1) if profile_calls else range(0)
     timer = _Timer(text(_name_of(func, name)), nvtx, step, window, profile_replica)
     return _marked(decorate_each_call(func, timer.around), func, timeit)
@@ -98,7 +101,6 @@ class _Timer:
                 yield
         finally:
             _running.discard(call)
-            session.send_soon()  # Ray ends an idle worker without notice.
 
     @contextlib.contextmanager
     def _in_window(self, worker: Any) -> Iterator[None]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trace_client import failures
+from trace_client import failures, ray_process
 from trace_client.compiling import hide_from_compiler
 from trace_client.delivery.clock import Clock
 from trace_client.delivery.connection import Connection
@@ -73,6 +73,8 @@ class Courier:
         )
         self._uploader = Uploader(recorder, settings, identity, description.stream_id)
         recorder.captures.uploader = self._uploader
+        if identity.ray is not None:
+            ray_process.linger_at_shutdown()
         if settings.capture is not None and not identity.is_helper:
             recorder.captures.schedule(settings.capture)
         self._packer = Packer(recorder, description, clock, self._background_ns)
@@ -114,8 +116,7 @@ class Courier:
 
     def report_termination(self) -> None:
         # That is how Ray lets an idle worker go.
-        is_dismissed = self._description.is_ray_worker and not self.recorder.is_in_a_span()
-        self._end("finished" if is_dismissed else "terminated")
+        self._end("finished" if self._packer.may_vanish else "terminated")
         self._deliver_or_spool(_SIGTERM_SEND_SECONDS)
 
     def close(self, state: str) -> None:
@@ -259,8 +260,10 @@ class Courier:
         due_after = _BATCH_SECONDS if busy else _HEARTBEAT_SECONDS
         # A rank that dies young must have been heard of, to be missed.
         is_unknown = not self._packer.next_seq and self.identity.is_distributed
+        is_at_risk = self._packer.may_vanish and self._packer.waiting_events
         if (
             self._hurry
+            or is_at_risk
             or self.recorder.captures.reports
             or is_unknown
             or idle_for > due_after - _TICK_SECONDS / 2

@@ -54,6 +54,11 @@ class Packer:
         spans, counters = len(recorder.span_buffer), len(recorder.counter_buffer)
         return spans // RECORD_WIDTH + counters // COUNTER_WIDTH
 
+    @property
+    def may_vanish(self) -> bool:
+        """Ray ends a worker that is between two tasks without notice."""
+        return self._description.is_ray_worker and not self._recorder.is_in_a_span()
+
     def cut(self, state: str) -> Iterator[Batch]:
         """Yield all that has been recorded so far, as at least one batch."""
         rounds = max(1, -(-self.waiting_events // BATCH_EVENTS))
@@ -67,7 +72,7 @@ class Packer:
         recorder = self._recorder
         # Listed after the finished spans were taken, so that no span is in both.
         open_spans = recorder.open_spans()
-        may_vanish = self._description.is_ray_worker and not recorder.is_in_a_span()
+        may_vanish = self.may_vanish
         if state == "finished" or may_vanish:  # What follows the last step is no step.
             open_spans = [entry for entry in open_spans if entry[0] is not recorder.steps.lane]
         if len(open_spans) > _MAX_OPEN_SPANS:

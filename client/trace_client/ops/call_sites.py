@@ -35,13 +35,12 @@ def fields(caller: FrameType, module: Any = None) -> str:
         described = text(module.extra_repr(), 512)
     except Exception as error:
         described = f"<{type(error).__name__}>"
-    return (
-        f'{stack},"module_class":{_quoted(type(module).__name__)},"extra_repr":{_quoted(described)}'
-    )
+    kind = _quoted(type(module).__name__)
+    return f'{stack},"module_class":{kind},"extra_repr":{_quoted(described)}'
 
 
 def _beyond_dispatch(caller: FrameType) -> FrameType:
-    """A function written in Python enters the mode from its own body, and other modes come first."""
+    """A function written in Python enters the mode from its body, and other modes come first."""
     while (outer := caller.f_back) is not None:
         if caller.f_code.co_name == _DISPATCH and outer.f_back is not None:
             caller = outer.f_back

@@ -13,6 +13,8 @@ Status = Literal["running", "finished", "failed", "hung", "lost"]
 
 NO_RANK = -1  # Stored for a file or process that names none; see `windows`.
 
+DRIVER = "driver"  # The role of the process that only hands out work.
+
 # Clients send a heartbeat every five seconds.
 SILENCE_NS = 22 * 10**9
 # A rank that is at work is heard from this often.

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from trace_collector.model.attempts import number_attempts
 from trace_collector.model.clocks import align
 from trace_collector.model.hangs import find_hangs
-from trace_collector.model.runs import SILENCE_NS, Status, Stream
+from trace_collector.model.runs import DRIVER, SILENCE_NS, Status, Stream
 from trace_collector.model.windows import attach_captures, number_windows, number_workers
 from trace_collector.model.worlds import worlds
 
-_DRIVER = "driver"
 _LAST_WORDS_NS = 3 * 10**9
 
 
@@ -35,7 +34,7 @@ def derive(streams: Sequence[Stream], now_ns: int, silent_before_ns: int) -> Non
 
 def _end_idle_workers(streams: Sequence[Stream], silent_before_ns: int) -> None:
     """One that is silent, or not heard from since its driver ended, was not lost but let go."""
-    drivers = [stream for stream in streams if stream.role == _DRIVER and stream.source == "client"]
+    drivers = [stream for stream in streams if stream.role == DRIVER and stream.source == "client"]
     if drivers and all(driver.state != "running" for driver in drivers):
         ended = max(driver.heard_ns for driver in drivers) + _LAST_WORDS_NS
         silent_before_ns = max(silent_before_ns, ended)

@@ -16,7 +16,7 @@ from trace_collector.analysis.diagnosis.findings import Pace
 from trace_collector.analysis.steps import Phases, TimedOn
 from trace_collector.model import ranges, tables
 from trace_collector.model.rollups import COLLECTIVES
-from trace_collector.model.runs import Stream
+from trace_collector.model.runs import DRIVER, Stream
 from trace_collector.model.tables import PHASES, Ints, Mask, values
 from trace_collector.model.worlds import connected, members, worlds
 
@@ -113,8 +113,8 @@ def _of_role(case: Case, streams: list[Stream]) -> Iterator[Cohort]:
     steps = {stream.rank: _after_warm_up(case.steps_of(stream), stream) for stream in streams}
     needed = max(max(map(len, steps.values())) // 4, MIN_STEPS)
     enough = [stream for stream in streams if len(steps[stream.rank]) >= needed]
-    # Many kinds of file have no steps, and never will.
-    stepping = [s for s in streams if not s.is_file or len(case.steps_of(s))]
+    # A driver, and many kinds of file, have no steps and never will.
+    stepping = [s for s in streams if not (s.is_file or s.role == DRIVER) or len(case.steps_of(s))]
     if few := [stream.rank for stream in stepping if len(steps[stream.rank]) < needed]:
         _note_too_few(case, few, streams[0])
     if not enough:
