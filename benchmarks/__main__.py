@@ -5,7 +5,15 @@ import importlib
 import os
 import platform
 
-BENCHMARKS = ("span_cost", "collective_cost", "storage", "imports", "overhead", "diagnosis")
+BENCHMARKS = (
+    "span_cost",
+    "collective_cost",
+    "storage",
+    "imports",
+    "operators",
+    "overhead",
+    "diagnosis",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")

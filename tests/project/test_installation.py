@@ -124,3 +124,12 @@ def test_the_compose_file():
     assert collector["healthcheck"]["test"] and postgres["healthcheck"]["test"]
     assert collector["depends_on"]["postgres"]["condition"] == "service_healthy"
     assert collector["environment"]["PGPASSWORD"] == postgres["environment"]["POSTGRES_PASSWORD"]
+
+
+def test_the_client_imports_no_framework(programs):
+    program = """
+        import sys, trace_client, trace_client.compat, trace_client.cli
+        frameworks = "torch", "lightning", "pytorch_lightning", "transformers", "ray", "nvtx"
+        print([name for name in frameworks if name in sys.modules])
+    """
+    assert programs.run(program).stdout == "[]\n"
