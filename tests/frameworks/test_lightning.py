@@ -197,6 +197,25 @@ def test_the_programs_own_profiler_comes_first():
     assert sum(event.name == "aten::sin" for event in own.events()) == 3
 
 
+def test_a_profile_is_freed_without_waiting_for_the_garbage_collector():
+    def alive():
+        kinds = (FunctionEvent, torch.profiler.profile)
+        return sum(type(each) in kinds for each in gc.get_objects())
+
+    profiler = CollectorProfiler()
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        for _ in range(5):
+            with profiler.profile("training_step"):
+                torch.ones(2, requires_grad=True).sin().sum().backward()
+        assert alive() == before
+    finally:
+        gc.enable()
+    assert counts(tables(profiler.summary())["training_step"])["aten::sin"] == 5
+
+
 def test_memory_is_bounded_under_ever_new_shapes_and_a_long_action(monkeypatch):
     monkeypatch.setattr(operator_tables, "_MAX_ROWS", 20)
     functions = ["epoch", "training_step"]

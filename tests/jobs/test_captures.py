@@ -145,6 +145,16 @@ def test_the_command_waits_and_prints_the_operators(ranks, sink, run):
     assert "aten::addmm" in tracectl(sink, "report", run, "--window", "1", "--limit", "0").stdout
 
 
+def test_a_capture_is_freed_in_a_job_that_never_collects_garbage(ranks, sink, run):
+    check = """
+        kinds = (torch.profiler.profile, torch.autograd.profiler.profile)
+        assert not [each for each in gc.get_objects() if type(each) in kinds]
+    """
+    job = ranks(1, "import gc; gc.disable()", MODEL, STEP, UNTIL_TOLD, check)
+    assert capture(sink, run)["state"] == "done"
+    stop(job)
+
+
 OWN_PROFILERS = {
     "recording": "own = torch.profiler.profile(); own.start()",
     "warming up": """

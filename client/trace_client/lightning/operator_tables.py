@@ -198,6 +198,7 @@ class OperatorTables:
                     self._add(rows, event)
                 if self.options.export_to_chrome:
                     self._latest[function] = profiler
+            torch_internals.break_cycles(profiler, events)
         except Exception as error:
             warn_once("lightning", f"some calls are missing from the summary ({describe(error)})")
 

@@ -59,6 +59,7 @@ class Profile:
             with contextlib.suppress(Exception):
                 torch_internals.drop_profile(self._profiler)
             raise
+        torch_internals.break_cycles(self._profiler)
         return self._profiler
 
     def abandon(self) -> None:

@@ -6,7 +6,7 @@ Callers handle a missing one.
 import gc
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -140,6 +140,7 @@ def drop_profile(profiler: Any) -> None:
         torch._C._autograd._disable_profiler()
     finally:
         torch.autograd.profiler._run_on_profiler_stop()
+        break_cycles(profiler)
 
 
 def is_profiler_warming_up() -> bool:
@@ -184,3 +185,10 @@ def set_function_modes(modes: list[Any]) -> None:
 
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
+
+
+def break_cycles(profiler: Any, events: Iterable[Any] = ()) -> None:
+    """Let a finished profile be freed with its last reference, not by a rare full collection."""
+    getattr(profiler, "action_map", {}).clear()
+    for event in events:
+        event.cpu_parent = None
