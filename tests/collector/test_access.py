@@ -26,7 +26,7 @@ def test_every_route_with_data_needs_the_token(guarded, given):
     with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
         stranger.headers.update({"Authorization": given} if given else {})
         statuses = {
-            (path, stranger.request(method, path.format(run_id="secret")).status_code)
+            (path, stranger.request(method, re.sub("{.*?}", "secret", path)).status_code)
             for path, methods in guarded.get("/openapi.json")["paths"].items()
             for method in methods
         }

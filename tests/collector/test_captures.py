@@ -155,3 +155,11 @@ def test_a_finished_run_and_an_unknown_one_are_refused(collector, run, ask):
     post_all(collector, run, process)
     assert (ask().status_code, "it has finished" in ask().json()["detail"]) == (409, True)
     assert collector.http.get(f"/runs/{run}/captures/c1").status_code == 404
+
+
+def test_captures_reported_together_are_listed_newest_first(collector, run):
+    common = {"num_steps": 1, "options": OPTIONS, "state": "uploading", "by_job": True}
+    reports = [common | {"id": f"profile-{n}", "first_step": 4 * n} for n in (8, 9, 10)]
+    Process(0).span("work", 0, MS).send(collector, run, captures=reports)
+    listed = collector.get(f"/runs/{run}/captures")["captures"]
+    assert [each["id"] for each in listed] == ["profile-10", "profile-9", "profile-8"]

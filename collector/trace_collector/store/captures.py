@@ -110,7 +110,10 @@ class Exchange:
 
 
 def _all(connection: sa.Connection, run_id: str) -> list[Capture]:
-    query = _OF_RUN.order_by(captures.c.created_ns.desc(), captures.c.id)
+    # Those that a job reports in one batch are created at the same time.
+    query = _OF_RUN.order_by(
+        captures.c.created_ns.desc(), captures.c.first_step.desc().nulls_last(), captures.c.id
+    )
     return _decoded(connection.execute(query, {"run": run_id}).all())
 
 
