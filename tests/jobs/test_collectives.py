@@ -111,7 +111,7 @@ TRAINING = """
         with tc.run(id=run), tc.watch(model, optimizer):
             for step in range(4):
                 loss = replica(torch.full((2, 6), rank / 7)).square().sum()
-                time.sleep(0.1 * (rank == 1 and step == 3))
+                time.sleep(0.5 * (rank == 1 and step == 3))
                 loss.backward()
                 optimizer.step()
         print("result", loss.item().hex(), calls)
@@ -137,8 +137,8 @@ def test_ddp_its_hooks_fsdp_and_dtensor_are_seen_and_unchanged(ranks, sink, run)
         assert list(map(summary, matched(sink, f"{run}-{name}", steps="3"))) == collectives
     for name in ("plain", "hooked", "fully_shard"):
         first, late, _ = sink.get(f"/runs/{run}-{name}/steps", steps="3")["steps"]
-        assert first["phases"]["communication"] > 70 * MS > first["phases"]["backward"]
-        assert late["phases"]["other"] >= 100 * MS
+        assert first["phases"]["communication"] > 300 * MS > first["phases"]["backward"]
+        assert late["phases"]["other"] >= 500 * MS
     layouts = [rank["layout"] for rank in sink.get(f"/runs/{run}-tensor_parallel")["ranks"]]
     assert layouts == [{"tp": rank} for rank in everyone]
 
