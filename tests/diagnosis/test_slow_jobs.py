@@ -276,3 +276,13 @@ def test_filters(sink, run):
         sink, run, ranks="0"
     )
     assert diagnosis(sink, run, ranks="9")["attempts"] == verdicts(sink, run, role="none") == []
+
+
+@pytest.mark.parametrize("ranks", [[1], [0, 1, 2, 3]], ids=["straggler", "regression"])
+def test_steps_that_a_profiler_slowed_are_no_finding(sink, run, ranks):
+    def slowed(effect):
+        return on(ranks, effect, lambda step: step >= 26)
+
+    simulate(sink, f"{run}-unmarked", delay=slowed({FORWARD: 30}))
+    simulate(sink, run, delay=slowed({FORWARD: 30}), notes=slowed({"profiled": True}))
+    assert verdicts(sink, f"{run}-unmarked") and not verdicts(sink, run)

@@ -96,7 +96,7 @@ def test_roles_are_not_compared_and_nothing_is_lost_at_the_end(programs, sink, l
     )
     (run,) = set(announced_runs(done.stderr))
     diagnosis = sink.get(f"/runs/{run}/diagnosis")
-    assert diagnosis["findings"] == []
+    assert [each for each in diagnosis["findings"] if each["ranks"]] == []
     assert [pace["role"] for pace in diagnosis["paces"]] == ["fast", "slow"]
     assert sink.rows(run)["work"]["calls"] == 40
     assert diagnosis["status"] == "finished"

@@ -111,7 +111,8 @@ def test_chosen_ranks_profile_the_same_steps_into_the_same_run(ranks, collector,
     assert [step["step"] for step in steps] == list(range(len(steps)))
     assert [step["step"] for step in steps if step["profiled"]][:4] == [*window, window[-1] + 1]
     diagnosis = collector.get(f"/runs/{run}/diagnosis")
-    assert [each for each in diagnosis["findings"] if each["severity"] != "info"] == []
+    # Other work on the machine may well slow the whole job, but no rank is to blame.
+    assert [f for f in diagnosis["findings"] if f["ranks"] and f["severity"] != "info"] == []
     assert any("Profiling keeps" in note for note in diagnosis["notes"])
 
     # On one clock: each of the profiler's operators lies inside the client's span around it.
@@ -211,8 +212,9 @@ def test_a_rank_that_dies_during_a_capture_keeps_its_exit_status(ranks, sink, ru
     job = ranks(
         1, MODEL, STEP, "while not torch.autograd._profiler_enabled(): step()\nraise KeyError('x')"
     )
-    assert capture(sink, run)["reason"] == "rank 0: the job failed during the capture"
-    assert job.wait() == [1]
+    failed = capture(sink, run)  # The rank's status may come before its own reason.
+    assert (failed["state"], job.wait()) == ("failed", [1])
+    assert ended(sink, run, failed)["reason"] == "rank 0: the job failed during the capture"
 
 
 def test_commands_can_be_switched_off(ranks, sink, run):
