@@ -11,7 +11,9 @@ demo-stop:
 	@$(BIN)/python examples/demo.py --stop
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 3 $(ARGS)
+	@# Hundreds of processes import these, and may not be allowed to save bytecode themselves.
+	@$(BIN)/python -m compileall -q client collector
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

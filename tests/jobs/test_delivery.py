@@ -244,9 +244,9 @@ FAULTY_JOB = """
     from trace_client.delivery import courier
     courier._BATCH_SECONDS = courier._TICK_SECONDS = 0.05
     recorded = 0
-    while not select.select([sys.stdin], [], [], 0.05)[0]:
-        record(20)
-        tc.counter("recorded", recorded := recorded + 20)
+    while not select.select([sys.stdin], [], [], 0.2)[0]:
+        record(50)
+        tc.counter("recorded", recorded := recorded + 50)
     print(recorded)
 """
 # Seals small blocks, slowly, and says when it is about to commit one.
@@ -311,4 +311,4 @@ def test_nothing_is_lost_or_doubled_under_seeded_faults(programs, run, tmp_path,
         assert collector.rows(run)["work"]["calls"] == sum(recorded)
         for series in collector.get(f"/runs/{run}/counters", points=10**6)["series"]:
             values = [point["value"] for point in series["points"]]
-            assert values == list(range(20, recorded[series["rank"]] + 1, 20))
+            assert values == list(range(50, recorded[series["rank"]] + 1, 50))
