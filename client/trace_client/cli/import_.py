@@ -15,7 +15,7 @@ from trace_client.cli.common import CommandError, add_json_option, settings_with
 from trace_client.cli.display import Progress, counted, rank_list, safe
 from trace_client.cli.import_files import Upload
 from trace_client.cli.reading import Reader, query_text, run_path
-from trace_client.delivery.connection import Connection, DeliveryError, Reply, read_fields
+from trace_client.delivery.connection import Connection, DeliveryError, Reply
 from trace_client.values import text
 
 _CHUNK_BYTES = 2**20
@@ -89,14 +89,13 @@ class _Sender:
         options, status = self._options, os.fstat(file.fileno())
         size = status.st_size if stat.S_ISREG(status.st_mode) else None
         query = query_text({"name": upload.name, "rank": options.rank, "role": options.role})
-        with self._connection.open(
+        return self._connection.request(
             "POST",
             f"{run_path(options)}/imports?{query}",
             self._chunks(upload.name, file, size),
             {} if size is None else {"content-length": str(size)},
             _READ_SECONDS,
-        ) as response:
-            return Reply(response.status_code, response.headers, read_fields(response))
+        )
 
     def _chunks(self, name: str, file: IO[bytes], size: int | None) -> Iterator[bytes]:
         """A log may still be growing, so no more is sent than was announced."""

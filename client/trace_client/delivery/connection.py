@@ -66,8 +66,15 @@ class Connection:
             raise self.explain(reply)
         return reply
 
-    def request(self, method: str, path: str, body: bytes = b"") -> Reply:
-        with self.open(method, path, body) as response:
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | Iterator[bytes] = b"",
+        headers: dict[str, str] | None = None,
+        read_seconds: float = _TIMEOUTS["read"],
+    ) -> Reply:
+        with self.open(method, path, body, headers, read_seconds) as response:
             return Reply(response.status_code, response.headers, read_fields(response))
 
     @contextlib.contextmanager

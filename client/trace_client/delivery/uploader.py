@@ -16,7 +16,7 @@ from typing import Any
 
 from trace_client.captures.orders import Order
 from trace_client.captures.schedule import Refused
-from trace_client.delivery.connection import Connection, DeliveryError, Reply, read_fields
+from trace_client.delivery.connection import Connection, DeliveryError
 from trace_client.delivery.spool import create_private
 from trace_client.identity import Identity
 from trace_client.messages import describe
@@ -159,9 +159,7 @@ def send(connection: Connection, run_id: str, path: Path) -> None:
     with path.open("rb") as file:
         chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
         size = {"content-length": str(os.fstat(file.fileno()).st_size)}
-        route = f"/runs/{run_id}/imports"
-        with connection.open("POST", route, chunks, size, _IMPORT_SECONDS) as response:
-            reply = Reply(response.status_code, response.headers, read_fields(response))
+        reply = connection.request("POST", f"/runs/{run_id}/imports", chunks, size, _IMPORT_SECONDS)
     if reply.status != 200 or "duplicate" not in reply.fields:
         raise connection.explain(reply)
 

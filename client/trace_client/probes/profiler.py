@@ -34,12 +34,8 @@ class Profile:
         self._markers: list[Any] = []
         chosen = {theirs: name in options for name, theirs in OPTIONS.items()}
         self._profiler = torch.profiler.profile(activities=activities_in_use(), **chosen)  # type: ignore[arg-type]
-        try:
+        with self._dropped_on_error():
             self._profiler.start()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                torch_internals.drop_profile(self._profiler)
-            raise
         _running = self
         for patch in _patches:
             patch.apply()
@@ -53,18 +49,23 @@ class Profile:
     def stop(self) -> Any:
         """This waits for the device."""
         self._withdraw()
-        try:
+        with self._dropped_on_error():
             self._profiler.stop()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                torch_internals.drop_profile(self._profiler)
-            raise
         torch_internals.break_cycles(self._profiler)
         return self._profiler
 
     def abandon(self) -> None:
         self._withdraw()
         torch_internals.drop_profile(self._profiler)
+
+    @contextlib.contextmanager
+    def _dropped_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                torch_internals.drop_profile(self._profiler)
+            raise
 
     @contextlib.contextmanager
     def _marking(self, name: str) -> Iterator[None]:

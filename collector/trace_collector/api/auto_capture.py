@@ -25,7 +25,7 @@ def capture_stragglers(store: Store, run: str, findings: dict[str, Finding]) -> 
         if not isinstance(evidence, StragglerEvidence) or evidence.pattern != "constant":
             continue
         if evidence.peer_ranks and _is_due(key, store.captures.of_run(run), now):
-            pair = ranges.merged((r, r) for r in (finding.ranks[0], evidence.peer_ranks[0]))
+            pair = ranges.of([finding.ranks[0], evidence.peer_ranks[0]])
             wish = Wish(_STEPS, _TIMES_ONLY, pair, finding.role, key)
             streams = store.run(run)[1]
             if any(s.status == "running" and s.attempt == finding.attempt for s in streams):

@@ -36,7 +36,7 @@ def post_capture(
     """Have these ranks run `torch.profiler` for the same few steps. It replies at once."""
     request = request or CaptureRequest.model_validate({})
     if isinstance(request.ranks, list):
-        ranks: ranges.Ranges | None = ranges.merged((rank, rank) for rank in request.ranks)
+        ranks: ranges.Ranges | None = ranges.of(request.ranks)
     else:
         ranks = parse_ranges("ranks", request.ranks)
     wish = captures.Wish(request.num_steps, request, ranks, request.role)

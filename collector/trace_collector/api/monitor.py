@@ -40,13 +40,7 @@ class Monitor(Background):
         self._watches: dict[str, _Watch] = {}
 
     def _run(self) -> None:
-        while not self._stopping.wait(_TICK_SECONDS):
-            try:
-                self._tick()
-            except Unavailable as error:
-                log.debug("the monitor waits, because %s", error)
-            except Exception:
-                log.exception("the monitor failed")
+        self._repeat(self._tick, _TICK_SECONDS, log)
 
     def _tick(self) -> None:
         heard = self._store.active_runs(_ACTIVE_NS)

@@ -10,7 +10,6 @@ import httpx
 
 from trace_collector.analysis.diagnosis.findings import Finding
 from trace_collector.api.metrics import Metrics
-from trace_collector.errors import Unavailable
 from trace_collector.store.background import Background
 from trace_collector.store.notifications import Notification
 from trace_collector.store.store import Store
@@ -37,13 +36,7 @@ class Webhook(Background):
 
     def _run(self) -> None:
         with self._http:
-            while not self._stopping.wait(_TICK_SECONDS):
-                try:
-                    self._tick()
-                except Unavailable as error:
-                    log.debug("the webhook waits, because %s", error)
-                except Exception:
-                    log.exception("the webhook failed")
+            self._repeat(self._tick, _TICK_SECONDS, log)
 
     def _tick(self) -> None:
         while not self._stopping.is_set() and (due := self._store.notifications.claim()):

@@ -16,6 +16,10 @@ def merged(ranges: Iterable[Sequence[int]]) -> Ranges:
     return result
 
 
+def of(numbers: Iterable[int]) -> Ranges:
+    return merged((number, number) for number in numbers)
+
+
 def contains(ranges: Ranges, number: int) -> bool:
     index = bisect_right(ranges, number, key=lambda pair: pair[0]) - 1
     return index >= 0 and number <= ranges[index][1]

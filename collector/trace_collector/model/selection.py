@@ -74,7 +74,7 @@ class Filters:
         if self.last_ns is not None:
             ends = [stream.last_ns for stream in streams if stream.last_ns is not None]
             start = max(ends, default=origin) - self.last_ns
-        numbers = ranges.merged((s.number, s.number) for s in streams if self.admits(s))
+        numbers = ranges.of(s.number for s in streams if self.admits(s))
         return Selection(numbers, self.steps, _clamp(start), _clamp(end))
 
 

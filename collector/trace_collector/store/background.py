@@ -1,7 +1,11 @@
 """Work that runs on a thread of its own until it is told to stop."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from trace_collector.errors import Unavailable
 
 
 class Background(ABC):
@@ -17,6 +21,16 @@ class Background(ABC):
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join(self._close_seconds)
+
+    def _repeat(self, tick: Callable[[], None], seconds: float, log: logging.Logger) -> None:
+        """Call `tick` after each pause until told to stop, whatever it raises."""
+        while not self._stopping.wait(seconds):
+            try:
+                tick()
+            except Unavailable as error:
+                log.debug("the %s waits, because %s", self._thread.name, error)
+            except Exception:
+                log.exception("the %s failed", self._thread.name)
 
     @abstractmethod
     def _run(self) -> None:

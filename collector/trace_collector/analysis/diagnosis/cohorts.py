@@ -202,7 +202,7 @@ class _Habits:
         sampled = np.unique(
             steps[np.linspace(0, len(steps) - 1, _STEPS_SAMPLED).astype(int)]
         ).tolist()
-        view = case.narrowed(streams, steps=ranges.merged((step, step) for step in sampled))
+        view = case.narrowed(streams, steps=ranges.of(sampled))
         rank_of = {stream.number: stream.rank for stream in streams}
         for row in _per_step(view.whole_rollup(COLLECTIVES)):
             if row["stream"] in rank_of and row["step_count"] > len(sampled) / 2:

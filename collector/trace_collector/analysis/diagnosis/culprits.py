@@ -112,7 +112,7 @@ def _self_times(case: Case, cohort: Cohort, cells: Mask, phase: str) -> dict[_Si
     ]
     view = case.narrowed(
         [cohort.streams[column] for column in columns],
-        steps=ranges.merged((step, step) for _, step in chosen),
+        steps=ranges.of(step for _, step in chosen),
     )
     # The user's own spans have no device time.
     is_live = not cohort.streams[0].is_file

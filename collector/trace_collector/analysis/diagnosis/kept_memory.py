@@ -14,7 +14,7 @@ _COLUMNS = ["name", "module", "lane", "depth", "device", "allocated_begin", "all
 
 def by_module(case: Case, stream: Stream, steps: list[int]) -> dict[int, dict[str, int]]:
     """Return the bytes for each of `steps` that has module spans."""
-    view = case.narrowed([stream], steps=ranges.merged((step, step) for step in steps))
+    view = case.narrowed([stream], steps=ranges.of(steps))
     parts = [
         spans.select(["stream", "step", "start_ns", "dur_ns", *_COLUMNS])
         for spans in view.spans(_COLUMNS)

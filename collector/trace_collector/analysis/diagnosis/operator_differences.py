@@ -58,7 +58,7 @@ def _steps(case: Case, profile: Stream) -> set[int]:
 
 
 def _per_step(case: Case, profile: Stream, steps: list[int]) -> dict[str, dict[str, Any]]:
-    view = case.narrowed([profile], steps=ranges.merged((step, step) for step in steps))
+    view = case.narrowed([profile], steps=ranges.of(steps))
     totals = record_rollups.OPERATORS
     table: pa.Table = totals.combine(view.rollups(totals.rollup), ["name"])
     amounts = ("calls", "host_self_ns", "device_self_ns")

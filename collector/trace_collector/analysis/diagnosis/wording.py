@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from trace_collector.model.ranges import merged
+from trace_collector.model import ranges
 
 _MAX_RANGES = 8
 _MAX_NAMES = 4
@@ -10,7 +10,7 @@ _MAX_QUOTE_CHARS = 200
 
 
 def ranks(numbers: Iterable[int], role: str = "") -> str:
-    found = merged((number, number) for number in numbers)
+    found = ranges.of(numbers)
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in found]
     more = sum(last - first + 1 for first, last in found[_MAX_RANGES:])
     noun = "rank" if len(found) == 1 and found[0][0] == found[0][1] else "ranks"
