@@ -13,7 +13,7 @@ demo-stop:
 test: $(VENV)/.dev-installed
 	@# Hundreds of processes import these, and may not be allowed to save bytecode themselves.
 	@$(BIN)/python -m compileall -q client collector
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

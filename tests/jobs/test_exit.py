@@ -76,6 +76,7 @@ def test_the_programs_own_sigterm_handler_is_undisturbed(programs, sink, run, in
     parts = (handler, START) if installed == "before" else (START, handler)
     process = programs.start(programs.source(*parts, READY, "time.sleep(600)"), TRACE_RUN_ID=run)
     process.stdout.readline()
+    time.sleep(0.1)  # Python misses a signal that comes just as it enters a sleep.
     process.terminate()
     assert programs.finish(process, 7).stdout == "saved True\n"
     assert outcome(sink, run) == ("finished", {"done": False, "open": False})
